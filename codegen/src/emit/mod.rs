@@ -1,0 +1,145 @@
+//! Turns the model into Rust source files.
+
+mod docs;
+mod enums;
+mod methods;
+mod structs;
+mod stubs;
+mod typify;
+mod unions;
+
+use std::collections::BTreeMap;
+
+use proc_macro2::{Literal, Span, TokenStream};
+use quote::quote;
+use serde_json::Value;
+
+use self::docs::Docs;
+use crate::error::{Error, Result};
+use crate::model::{Contract, Direction, Kind, TypeDef};
+use crate::output::Files;
+
+const WAYS: [Direction; 2] = [Direction::ToExecutor, Direction::ToHarness];
+
+/// `name` comes from `names`, which makes identifiers only.
+fn ident(name: &str) -> syn::Ident {
+    syn::Ident::new(name, Span::call_site())
+}
+
+fn literal(value: &Value) -> TokenStream {
+    match (value, value.as_i64().map(Literal::i64_unsuffixed)) {
+        (Value::String(text), _) => quote!(#text),
+        (Value::Bool(flag), _) => quote!(#flag),
+        (_, number) => quote!(#number),
+    }
+}
+
+pub(crate) fn emit(contract: &Contract) -> Result<Files> {
+    let mut files = Files::default();
+    let mut modules = BTreeMap::<&str, TokenStream>::new();
+    for (name, def) in &contract.types {
+        modules.entry(&def.module).or_default().extend(type_def(contract, name, def)?);
+    }
+    let names: Vec<_> = modules.keys().map(|name| ident(name)).collect();
+    let index = quote! {
+        //! One type per definition of the contract, and one for each method's params.
+        #(mod #names;)*
+        #(pub use self::#names::*;)*
+    };
+    files.add_rust("types/mod.rs", &pretty(index)?);
+    for (name, items) in modules {
+        let module = quote!(use super::super::{support, types}; #items);
+        files.add_rust(&format!("types/{name}.rs"), &pretty(module)?);
+    }
+
+    let results = methods::result_types(contract)?;
+    let messages = WAYS.map(|way| methods::message_enum(contract, way));
+    let messages = quote! {
+        use std::fmt;
+        use serde::{Deserialize, Deserializer, Serialize, Serializer};
+        use serde_json::Value;
+        use super::support::{self, Message};
+        #(#messages)*
+    };
+    let ends = WAYS.map(|way| stubs::end(contract, &results, way));
+    for (path, template, items) in [
+        ("mod.rs", "", root(contract)),
+        ("messages.rs", "", messages),
+        ("support.rs", include_str!("../../templates/support.rs"), quote!()),
+        (
+            "methods.rs",
+            include_str!("../../templates/methods.rs"),
+            methods::markers(contract, &results),
+        ),
+        (
+            "capability.rs",
+            include_str!("../../templates/capability.rs"),
+            methods::descriptor(contract)?,
+        ),
+        ("stubs.rs", include_str!("../../templates/stubs.rs"), quote!(#(#ends)*)),
+    ] {
+        let template: TokenStream = template.replace('\r', "").parse().map_err(not_rust)?;
+        files.add_rust(path, &pretty(quote!(#template #items))?);
+    }
+    Ok(files)
+}
+
+/// No inner attributes here, so that `include!` can take the file.
+fn root(contract: &Contract) -> TokenStream {
+    let version = &contract.version;
+    // What a contract leaves unused, and what its names and sizes provoke, is no fault of the user's.
+    let lints = quote! {
+        #[rustfmt::skip]
+        #[allow(dead_code, unused_imports, unused_variables, unreachable_pub, non_camel_case_types)]
+        #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
+    };
+    quote! {
+        #lints pub mod capability;
+        #lints mod messages;
+        #lints pub mod methods;
+        #lints pub mod stubs;
+        #lints mod support;
+        #lints pub mod types;
+
+        #[allow(unused_imports)]
+        pub use self::messages::{ToExecutor, ToHarness};
+
+        /// The revision of the contract that these bindings come from.
+        #[allow(dead_code)]
+        pub const CONTRACT_VERSION: &str = #version;
+    }
+}
+
+fn type_def(contract: &Contract, name: &str, def: &TypeDef) -> Result<TokenStream> {
+    let docs = Docs::of(&def.docs, &format!("The contract's `{}`.", def.label))
+        .with_rules(&def.rules, "it");
+    match &def.kind {
+        Kind::Object(members) => structs::object(contract, name, &docs, members),
+        Kind::Enum(values) => Ok(enums::strings(name, &docs, values)),
+        Kind::Codes(values) => Ok(enums::codes(name, &docs, values)),
+        Kind::Union(union) => unions::union(name, &docs, union),
+        Kind::Alias(shape) => {
+            let (name, docs, target) =
+                (ident(name), docs.with_shape(shape), typify::rust_types(&[shape], "types::")?);
+            Ok(quote!(#docs pub type #name = #(#target)*;))
+        }
+    }
+}
+
+fn not_rust(error: impl std::fmt::Display) -> Error {
+    Error::new(
+        "bma-codegen",
+        format!("the output is not Rust: {error}"),
+        "please report this, with the contract",
+    )
+}
+
+/// Formats `tokens`, with a blank line after each item so that a diff reads well.
+fn pretty(tokens: TokenStream) -> Result<String> {
+    let source = prettyplease::unparse(&syn::parse2(tokens).map_err(not_rust)?);
+    Ok(source
+        .replace("\n}\n", "\n}\n\n")
+        .replace("\n    }\n    ///", "\n    }\n\n    ///")
+        .trim_end()
+        .to_owned())
+}

@@ -1,0 +1,228 @@
+//! Objects.
+
+use std::collections::BTreeMap;
+
+use proc_macro2::{Literal, TokenStream};
+use quote::{ToTokens, format_ident, quote};
+use serde_json::Value;
+use syn::parse_quote;
+
+use super::docs::Docs;
+use super::{ident, typify};
+use crate::error::Result;
+use crate::model::{Contract, Form, Kind, Member, Shape};
+use crate::names;
+
+/// A member that is not constant, with the type of a value that is there.
+struct Field<'c> {
+    wire: &'c str,
+    member: &'c Member,
+    name: syn::Ident,
+    /// The value's type, without null and without a box.
+    plain: TokenStream,
+    boxed: bool,
+}
+
+impl Field<'_> {
+    fn stored(&self) -> TokenStream {
+        let mut stored = self.plain.clone();
+        if self.boxed {
+            stored = quote!(::std::boxed::Box<#stored>);
+        }
+        for wraps in [self.member.shape.nullable, !self.member.required] {
+            if wraps {
+                stored = quote!(::std::option::Option<#stored>);
+            }
+        }
+        stored
+    }
+
+    fn serde(&self) -> TokenStream {
+        let Member { required, shape, .. } = self.member;
+        let mut options = Vec::new();
+        if self.name != self.wire {
+            let wire = self.wire;
+            options.push(quote!(rename = #wire));
+        }
+        let null_is_a_value = shape.nullable || matches!(shape.form, Form::Any | Form::Null);
+        if !required {
+            options.push(quote!(default, skip_serializing_if = "::std::option::Option::is_none"));
+            options.extend(null_is_a_value.then(|| quote!(deserialize_with = "support::present")));
+        } else if shape.nullable {
+            options.push(quote!(deserialize_with = "support::required"));
+        }
+        if options.is_empty() { quote!() } else { quote!(#[serde(#(#options),*)]) }
+    }
+
+    /// The type of an argument for this member, and the stored value made from it.
+    fn argument(&self) -> (TokenStream, TokenStream) {
+        let Self { name, plain, .. } = self;
+        let (taken, value) = match (&self.member.shape.form, self.member.shape.nullable, self.boxed)
+        {
+            (_, true, true) => {
+                (quote!(::std::option::Option<#plain>), quote!(#name.map(::std::boxed::Box::new)))
+            }
+            (_, true, false) => (quote!(::std::option::Option<#plain>), quote!(#name)),
+            (_, false, true) => (plain.clone(), quote!(::std::boxed::Box::new(#name))),
+            (Form::String, ..) => (quote!(impl ::std::convert::Into<#plain>), quote!(#name.into())),
+            _ => (plain.clone(), quote!(#name)),
+        };
+        (taken, if self.member.required { value } else { quote!(Some(#value)) })
+    }
+
+    fn initializer(&self) -> TokenStream {
+        let (name, value) = (&self.name, self.argument().1);
+        match self.member.required {
+            true if *name == value.to_string() => quote!(#name),
+            true => quote!(#name: #value),
+            false => quote!(#name: None),
+        }
+    }
+
+    fn setter(&self) -> TokenStream {
+        let (name, (taken, value)) = (&self.name, self.argument());
+        let setter = format_ident!("with_{}", names::stem(&self.member.rust));
+        let docs = Docs::of("", &format!("Sets `{name}`."));
+        quote! {
+            #docs
+            #[must_use]
+            pub fn #setter(mut self, #name: #taken) -> Self {
+                self.#name = #value;
+                self
+            }
+        }
+    }
+
+    fn shown(&self) -> TokenStream {
+        let (wire, name) = (self.wire, &self.name);
+        let how = if holds_free_json(&self.member.shape) { quote!(json) } else { quote!(typed) };
+        let value = if self.member.required {
+            quote!(Some(&self.#name))
+        } else {
+            quote!(self.#name.as_ref())
+        };
+        quote!(.#how(#wire, #value))
+    }
+}
+
+/// Whether a value can have members whose names the contract does not fix.
+pub(super) fn holds_free_json(shape: &Shape) -> bool {
+    shape.layers().any(|layer| matches!(layer.form, Form::Any | Form::Map(_)))
+}
+
+/// An object that may be absent is boxed. That keeps its owner small, and lets a later revision
+/// close a cycle through it without changing any field's type.
+fn is_boxed(contract: &Contract, member: &Member) -> bool {
+    let def = member.shape.name().and_then(|name| contract.types.get(name));
+    (!member.required || member.shape.nullable)
+        && def.is_some_and(|def| matches!(def.kind, Kind::Object(_) | Kind::Union(_)))
+}
+
+pub(super) fn object(
+    contract: &Contract,
+    name: &str,
+    docs: &Docs,
+    members: &BTreeMap<String, Member>,
+) -> Result<TokenStream> {
+    let (fixed, free): (Vec<_>, Vec<_>) =
+        members.iter().partition(|(_, member)| member.fixed().is_some());
+    let shapes: Vec<_> =
+        free.iter().map(|(_, member)| Shape { nullable: false, ..member.shape.clone() }).collect();
+    let mut declaration = typify::declare(&shapes.iter().collect::<Vec<_>>(), "types::")?;
+    let this = ident(name);
+
+    let mut fields = Vec::new();
+    for (declared, (wire, member)) in declaration.fields.iter_mut().zip(free) {
+        let (name, plain) = (ident(&member.rust), declared.ty.to_token_stream());
+        let field = Field { wire, member, name, plain, boxed: is_boxed(contract, member) };
+        let docs =
+            Docs::of(&member.docs, &format!("The member `{wire}`.")).with_shape(&member.shape);
+        let (serde, stored) = (field.serde(), field.stored());
+        declared.attrs = parse_quote!(#docs #serde);
+        declared.ident = Some(field.name.clone());
+        declared.ty = parse_quote!(#stored);
+        fields.push(field);
+    }
+    let declared = declaration.fields.iter();
+
+    // Constants come first, so that a reader meets a union's tag before the rest.
+    let fixed_wires = fixed.iter().map(|(wire, _)| wire);
+    let fixed_names: Vec<_> = fixed.iter().map(|(_, member)| ident(&member.rust)).collect();
+    let numbers: Vec<_> = (0..fixed.len()).map(Literal::usize_unsuffixed).collect();
+    let constants = fixed.iter().filter_map(|(_, member)| member.fixed()).map(constant);
+
+    let required: Vec<_> = fields.iter().filter(|field| field.member.required).collect();
+    let arguments = required.iter().map(|field| {
+        let (name, taken) = (&field.name, field.argument().0);
+        quote!(#name: #taken)
+    });
+    let initializers = fields.iter().map(Field::initializer);
+    let setters = fields.iter().filter(|field| !field.member.required).map(Field::setter);
+    let shown = fields.iter().map(Field::shown);
+    let default = required.is_empty().then(|| quote!(, Default));
+    let by_name = by_wire_name();
+    Ok(quote! {
+        #docs
+        #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize #default)]
+        #[non_exhaustive]
+        pub struct #this {
+            #(#[serde(rename = #fixed_wires)] #fixed_names: support::Fixed<#this, #numbers>,)*
+            #(#declared,)*
+            #[serde(flatten)]
+            __unknown: support::Members,
+        }
+
+        impl #this {
+            /// Takes the required members, in the order of their wire names.
+            #[must_use]
+            pub fn new(#(#arguments),*) -> Self {
+                Self {
+                    #(#fixed_names: support::Fixed::default(),)*
+                    #(#initializers,)*
+                    __unknown: support::Members::new(),
+                }
+            }
+
+            #(#setters)*
+            #by_name
+        }
+
+        #(impl support::HasConstant<#numbers> for #this {
+            const VALUE: support::Constant = #constants;
+        })*
+
+        impl ::std::fmt::Debug for #this {
+            fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+                support::Shown(f.debug_struct(#name)) #(#shown)* .finish(&self.__unknown)
+            }
+        }
+    })
+}
+
+/// The accessors that keep working once a later revision knows the member.
+pub(super) fn by_wire_name() -> TokenStream {
+    quote! {
+        /// A copy of the member with this wire name, whether or not the contract knows it.
+        #[must_use]
+        pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+            support::member(self, name)
+        }
+
+        /// Sets the member with this wire name, whether or not the contract knows it.
+        ///
+        /// # Errors
+        /// If the member is known and `value` is not of its type. Nothing changes then.
+        pub fn set_member(&mut self, name: &str, value: ::serde_json::Value) -> ::serde_json::Result<()> {
+            support::set_member(self, name, value)
+        }
+    }
+}
+
+fn constant(value: &Value) -> TokenStream {
+    let literal = super::literal(value);
+    match value {
+        Value::String(_) => quote!(support::Constant::Text(#literal)),
+        Value::Bool(_) => quote!(support::Constant::Flag(#literal)),
+        _ => quote!(support::Constant::Integer(#literal)),
+    }
+}

@@ -1,0 +1,89 @@
+//! One end's stub, handler trait and dispatcher.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+
+use super::docs::Docs;
+use super::{ident, methods};
+use crate::model::{Contract, Direction};
+use crate::names;
+
+pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) -> TokenStream {
+    let (end, an_end) = match way {
+        Direction::ToExecutor => ("Executor", "an executor"),
+        _ => ("Harness", "a harness"),
+    };
+    let (stub, handler) = (format_ident!("{end}Stub"), format_ident!("{end}Handler"));
+    let dispatch = format_ident!("dispatch_to_{}", end.to_lowercase());
+    let unserved = format_ident!("unserved_by_{}", end.to_lowercase());
+
+    let (mut calls, mut defaults, mut arms) = (Vec::new(), Vec::new(), Vec::new());
+    let served = contract
+        .methods
+        .iter()
+        .zip(results)
+        .filter(|((_, method), _)| method.direction.includes(way));
+    for ((name, method), result) in served {
+        let (marker, params) = (ident(&method.rust), ident(&method.params));
+        let call = names::snake(&method.rust);
+        let (handle, call) = (format_ident!("handle_{}", names::stem(&call)), ident(&call));
+        let call_docs = methods::docs(name, method)
+            .and("# Errors\nThose of the transport, whose cancel safety this shares.");
+        calls.push(quote! {
+            #call_docs
+            pub fn #call(&self, params: super::types::#params) -> impl Future<Output = Result<#result, T::Error>> + Send {
+                self.0.call::<methods::#marker>(params)
+            }
+        });
+        let handle_docs =
+            methods::docs(name, method).and("# Errors\nThe default refuses the call.");
+        defaults.push(quote! {
+            #handle_docs
+            fn #handle(&self, params: super::types::#params) -> impl Future<Output = Result<#result, Self::Error>> + Send {
+                drop(params);
+                ready(Err(Refusal::#unserved(#name).into()))
+            }
+        });
+        arms.push(quote! {
+            #name => Ok(encode::<methods::#marker>(&handler.#handle(decode::<methods::#marker>(params)?).await?)?)
+        });
+    }
+
+    let stub_docs = Docs::of("", &format!("Calls to {an_end}, over a transport."));
+    let handler_docs = Docs::of(
+        "",
+        &format!("What {an_end} serves. Every method has a default, so a new one breaks nobody."),
+    );
+    quote! {
+        #stub_docs
+        #[derive(Clone, Debug)]
+        pub struct #stub<T>(
+            /// The transport.
+            pub T,
+        );
+
+        impl<T: Transport> #stub<T> {
+            #(#calls)*
+        }
+
+        #handler_docs
+        pub trait #handler: Sync {
+            /// What a failed call gives.
+            type Error: From<Refusal> + Send;
+
+            #(#defaults)*
+        }
+
+        /// Hands the JSON text `params` to the handler's method, and gives the result as JSON text,
+        /// or `None` for a notification. Dropping the future drops the handler's.
+        ///
+        /// # Errors
+        /// The handler's error, or a [`Refusal`] of an unknown method or of bad params.
+        pub async fn #dispatch<H: #handler>(handler: &H, method: &str, params: &str) -> Result<Option<String>, H::Error> {
+            match method {
+                #(#arms,)*
+                _ => Err(Refusal::#unserved(method).into()),
+            }
+        }
+    }
+}

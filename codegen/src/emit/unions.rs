@@ -1,0 +1,212 @@
+//! Unions, chosen by a tag, by the JSON type, or by another param.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+
+use super::docs::Docs;
+use super::structs::{by_wire_name, holds_free_json};
+use super::{ident, literal, typify};
+use crate::error::Result;
+use crate::model::{Choice, Union};
+use crate::names;
+
+struct Parts<'c> {
+    this: syn::Ident,
+    union: &'c Union,
+    variants: Vec<syn::Ident>,
+    tags: Vec<TokenStream>,
+}
+
+pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> Result<TokenStream> {
+    let this = ident(name);
+    let variants: Vec<_> = union.variants.keys().map(|name| ident(name)).collect();
+    let shapes: Vec<_> = union.variants.values().map(|variant| &variant.shape).collect();
+    let types = typify::rust_types(&shapes, "types::")?;
+
+    let (mut declared, mut shown, mut conversions) = (Vec::new(), Vec::new(), Vec::new());
+    for ((label, variant), plain) in union.variants.iter().zip(&types) {
+        let name = ident(label);
+        let about = match &union.choice {
+            Choice::JsonKind => format!("A JSON {}.", label.to_lowercase()),
+            Choice::Tag(by) | Choice::Sibling { by, .. } => {
+                format!("Where `{by}` is `{}`.", variant.tag)
+            }
+        };
+        let docs = Docs::of("", &about).with_shape(&variant.shape);
+        let (stored, value) = match variant.boxed {
+            true => (quote!(::std::boxed::Box<#plain>), quote!(::std::boxed::Box::new(value))),
+            false => (plain.clone(), quote!(value)),
+        };
+        declared.push(quote!(#docs #name(#stored)));
+        let masked = if holds_free_json(&variant.shape) {
+            quote!(&support::Masked("", value))
+        } else {
+            quote!(value)
+        };
+        shown.push(quote!(Self::#name(value) => f.debug_tuple(#label).field(#masked).finish()));
+        // A discriminator may map two values to one type, so it gets no conversions.
+        if !matches!(union.choice, Choice::Sibling { .. }) {
+            conversions.push(quote! {
+                impl ::std::convert::From<#plain> for #this {
+                    fn from(value: #plain) -> Self {
+                        Self::#name(#value)
+                    }
+                }
+            });
+        }
+    }
+    if union.choice != Choice::JsonKind {
+        declared.push(quote!(
+            #[doc(hidden)]
+            #[non_exhaustive]
+            __Unknown(::serde_json::Value)
+        ));
+        shown.push(quote!(Self::__Unknown(value) => f.debug_tuple("Unknown").field(&support::Masked("", value)).finish()));
+    }
+
+    let tags = union.variants.values().map(|variant| literal(&variant.tag)).collect();
+    let parts = Parts { this: this.clone(), union, variants, tags };
+    let reading = match &union.choice {
+        Choice::Tag(member) => parts.tagged(member),
+        Choice::JsonKind => parts.by_json_kind(),
+        Choice::Sibling { owner, by, of } => parts.exact(owner, by, of),
+    };
+    Ok(quote! {
+        #docs
+        #[derive(Clone, PartialEq, ::serde::Serialize)]
+        #[serde(untagged)]
+        #[non_exhaustive]
+        pub enum #this {
+            #(#declared,)*
+        }
+
+        #reading
+        #(#conversions)*
+
+        impl ::std::fmt::Debug for #this {
+            fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+                match self {
+                    #(#shown,)*
+                }
+            }
+        }
+    })
+}
+
+impl Parts<'_> {
+    fn deserialize(&self, body: &TokenStream) -> TokenStream {
+        let this = &self.this;
+        quote! {
+            impl<'de> ::serde::Deserialize<'de> for #this {
+                fn deserialize<D_: ::serde::Deserializer<'de>>(input: D_) -> ::std::result::Result<Self, D_::Error> {
+                    #body
+                }
+            }
+        }
+    }
+
+    fn tagged(&self, member: &str) -> TokenStream {
+        let Self { this, variants, tags, .. } = self;
+        let tag_docs = Docs::of(
+            "",
+            &format!("The value of `{member}`, whether or not the contract knows it."),
+        );
+        let read = quote!(::serde::Deserialize::deserialize(body));
+        let (accessors, choose) = if self.union.has_text_tags() {
+            let accessors = quote! {
+                /// The tags that the contract lists.
+                #[must_use]
+                pub fn known_tags() -> &'static [&'static str] {
+                    &[#(#tags),*]
+                }
+
+                #tag_docs
+                #[must_use]
+                pub fn tag(&self) -> &str {
+                    match self {
+                        #(Self::#variants(_) => #tags,)*
+                        Self::__Unknown(whole) => whole[#member].as_str().unwrap_or_default(),
+                    }
+                }
+            };
+            let choose = quote! {
+                match tag.as_str() {
+                    #(Some(#tags) => #read.map(Self::#variants),)*
+                    Some(_) => #read.map(Self::__Unknown),
+                    None => Err(::serde::de::Error::custom("the tag is not a string")),
+                }
+            };
+            (accessors, choose)
+        } else {
+            let accessors = quote! {
+                #tag_docs
+                #[must_use]
+                pub fn tag(&self) -> ::serde_json::Value {
+                    self.member(#member).unwrap_or_default()
+                }
+            };
+            let typed = self.union.variants.values().map(|variant| match variant.tag.as_i64() {
+                Some(number) => quote!(#number),
+                None => literal(&variant.tag),
+            });
+            (
+                accessors,
+                quote!(#(if tag.eq(&#typed) { #read.map(Self::#variants) } else)* { #read.map(Self::__Unknown) }),
+            )
+        };
+        let (by_name, deserialize) =
+            (by_wire_name(), self.deserialize(&quote!(support::tagged(input))));
+        quote! {
+            impl #this {
+                #accessors
+                #by_name
+            }
+
+            impl support::Tagged for #this {
+                const TAG: &'static str = #member;
+
+                fn variant<'de, D_: ::serde::Deserializer<'de>>(
+                    tag: &::serde_json::Value,
+                    body: D_,
+                ) -> ::std::result::Result<Self, D_::Error> {
+                    #choose
+                }
+            }
+
+            #deserialize
+        }
+    }
+
+    fn by_json_kind(&self) -> TokenStream {
+        let variants = &self.variants;
+        let kinds: Vec<_> = self.union.variants.keys().map(|kind| kind.to_lowercase()).collect();
+        let tests =
+            kinds.iter().map(|kind| format_ident!("is_{}", kind.replace("integer", "number")));
+        let expected = format!("expected {}", kinds.join(" or "));
+        self.deserialize(&quote! {
+            let value = <::serde_json::Value as ::serde::Deserialize>::deserialize(input)?;
+            #(if value.#tests() { support::convert(value).map(Self::#variants) } else)*
+            { Err(::serde::de::Error::custom(#expected)) }
+        })
+    }
+
+    fn exact(&self, owner: &str, by: &str, of: &str) -> TokenStream {
+        let Self { this, variants, tags, .. } = self;
+        let (owner, accessor) =
+            (ident(owner), format_ident!("exact_{}", names::stem(&names::snake(of))));
+        let docs = Docs::of("", &format!("`{of}` as the type that `{by}` chooses."))
+            .and("# Errors\nIf the member does not have that type.");
+        quote! {
+            impl #owner {
+                #docs
+                pub fn #accessor(&self) -> ::serde_json::Result<#this> {
+                    let value = self.member(#of).unwrap_or_default();
+                    match self.member(#by).as_ref().and_then(::serde_json::Value::as_str) {
+                        #(Some(#tags) => ::serde_json::from_value(value).map(#this::#variants),)*
+                        _ => Ok(#this::__Unknown(value)),
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The keywords that narrow a value, in one spelling.
+
+use serde_json::{Map, Value};
+
+use super::node::Node;
+use super::refs::Index;
+use crate::error::Result;
+use crate::model::Rules;
+
+const ANNOTATIONS: &[&str] = &[
+    "$comment",
+    "$id",
+    "$schema",
+    "deprecated",
+    "description",
+    "example",
+    "examples",
+    "externalDocs",
+    "summary",
+    "title",
+];
+const HOLDS_A_SCHEMA: &[&str] = &[
+    "additionalProperties",
+    "contains",
+    "else",
+    "if",
+    "items",
+    "not",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+];
+const HOLDS_A_LIST: &[&str] = &["allOf", "anyOf", "oneOf"];
+const HOLDS_BY_NAME: &[&str] = &["dependentSchemas", "patternProperties", "properties"];
+
+pub(super) fn is_annotation(key: &str) -> bool {
+    ANNOTATIONS.contains(&key) || key.starts_with("x-")
+}
+
+/// The keywords of `node` that are not `used`, and that say more than their absence would.
+pub(super) fn rules<'a>(index: &Index<'a>, node: &Node<'a>, used: &[&str]) -> Result<Rules> {
+    let mut rules = Rules::new();
+    for key in node.value.as_object().into_iter().flat_map(Map::keys) {
+        if is_annotation(key) || used.contains(&key.as_str()) {
+            continue;
+        }
+        let value = keyword(index, node, key)?;
+        let says_nothing = match key.as_str() {
+            "minItems" | "minLength" | "minProperties" => value == 0,
+            "uniqueItems" => value == false,
+            "additionalProperties" | "items" => value == true,
+            "required" => value.as_array().is_some_and(Vec::is_empty),
+            _ => false,
+        };
+        if !says_nothing {
+            rules.insert(key.clone(), value);
+        }
+    }
+    Ok(rules)
+}
+
+/// Among integers, "above 0" and "at least 1" are the same bound.
+pub(super) fn make_bounds_inclusive(rules: &mut Rules) {
+    for (exclusive, inclusive, step) in
+        [("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)]
+    {
+        let bound = rules.get(exclusive).and_then(Value::as_i64).and_then(|n| n.checked_add(step));
+        if let Some(bound) = bound.filter(|_| !rules.contains_key(inclusive)) {
+            rules.remove(exclusive);
+            rules.insert(inclusive.to_owned(), bound.into());
+        }
+    }
+}
+
+/// Adds `more` to `rules`. Where both have a keyword, both values hold.
+pub(super) fn combine(rules: &mut Rules, more: Rules) {
+    for (mut key, value) in more {
+        while rules.get(&key).is_some_and(|present| *present != value) {
+            key.push('\'');
+        }
+        rules.insert(key, value);
+    }
+}
+
+/// The schema at `node` without prose, order and file names.
+pub(super) fn canonical<'a>(index: &Index<'a>, node: &Node<'a>) -> Result<Value> {
+    if !node.value.is_object() {
+        return Ok(node.value.clone());
+    }
+    let rules = rules(index, node, &[])?;
+    Ok(if rules.is_empty() { Value::Bool(true) } else { rules.into_iter().collect() })
+}
+
+fn keyword<'a>(index: &Index<'a>, owner: &Node<'a>, key: &str) -> Result<Value> {
+    let node = owner.need(key)?;
+    let sorted = |mut values: Vec<Value>| {
+        values.sort_by_cached_key(Value::to_string);
+        Value::Array(values)
+    };
+    Ok(match node.value {
+        _ if key == "$ref" => index.definition(&node)?.naming.label.clone().into(),
+        _ if HOLDS_A_SCHEMA.contains(&key) => canonical(index, &node)?,
+        _ if HOLDS_A_LIST.contains(&key) => sorted(
+            owner.items(key)?.iter().map(|item| canonical(index, item)).collect::<Result<_>>()?,
+        ),
+        _ if HOLDS_BY_NAME.contains(&key) => {
+            let entries = owner.entries(key)?.into_iter();
+            entries
+                .map(|(name, item)| Ok((name, canonical(index, &item)?)))
+                .collect::<Result<_>>()?
+        }
+        Value::Array(values) if matches!(key, "enum" | "required" | "type") => {
+            sorted(values.clone())
+        }
+        Value::Number(number) => match number.as_f64() {
+            Some(float) if number.is_f64() && float.fract() == 0.0 && float.abs() < 1e15 => {
+                (float as i64).into()
+            }
+            _ => node.value.clone(),
+        },
+        other => other.clone(),
+    })
+}

@@ -1,0 +1,264 @@
+//! A contract as the generator sees it: wire facts and Rust names, free of spelling and order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+/// The one type that the generator knows by name: capability paths start there.
+pub(crate) const CAPABILITIES: &str = "Capabilities";
+
+/// Keywords that narrow a value without changing its Rust type.
+pub(crate) type Rules = BTreeMap<String, Value>;
+
+/// A file and a JSON pointer into it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) file: Arc<str>,
+    pub(crate) pointer: String,
+}
+
+impl Place {
+    pub(crate) fn child(&self, key: &str) -> Self {
+        let key = key.replace('~', "~0").replace('/', "~1");
+        Self { file: self.file.clone(), pointer: format!("{}/{key}", self.pointer) }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}#{}", self.file, self.pointer)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Contract {
+    pub(crate) version: String,
+    /// By Rust name.
+    pub(crate) types: BTreeMap<String, TypeDef>,
+    /// What a ref to each definition stands for, by Rust name.
+    pub(crate) definitions: BTreeMap<String, Shape>,
+    /// By wire name.
+    pub(crate) methods: BTreeMap<String, Method>,
+    pub(crate) errors: BTreeMap<String, ErrorDef>,
+}
+
+#[derive(Debug)]
+pub(crate) struct TypeDef {
+    /// What the contract's reader calls it: `Ack`, `HostTool.name`, `turn.start.params`.
+    pub(crate) label: String,
+    pub(crate) module: String,
+    pub(crate) docs: String,
+    pub(crate) place: Place,
+    /// It has no definition of its own, and comes and goes with its owner.
+    pub(crate) inline: bool,
+    pub(crate) rules: Rules,
+    pub(crate) kind: Kind,
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Object(BTreeMap<String, Member>),
+    /// Wire value to variant name.
+    Enum(BTreeMap<String, String>),
+    /// Number to constant name.
+    Codes(BTreeMap<i64, String>),
+    Union(Union),
+    Alias(Shape),
+}
+
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub(crate) rust: String,
+    pub(crate) docs: String,
+    pub(crate) place: Place,
+    pub(crate) required: bool,
+    pub(crate) shape: Shape,
+}
+
+impl Member {
+    /// The value of a required constant, which the bindings write and check by themselves.
+    pub(crate) fn fixed(&self) -> Option<&Value> {
+        let scalar = matches!(self.shape.form, Form::String | Form::Integer | Form::Boolean);
+        self.shape.rules.get("const").filter(|_| self.required && scalar && !self.shape.nullable)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Union {
+    pub(crate) choice: Choice,
+    /// By Rust name.
+    pub(crate) variants: BTreeMap<String, Variant>,
+}
+
+impl Union {
+    pub(crate) fn has_text_tags(&self) -> bool {
+        self.variants.values().all(|variant| variant.tag.is_string())
+    }
+}
+
+/// What tells a union's variants apart.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Choice {
+    /// A constant member of each variant.
+    Tag(String),
+    /// The kind of JSON value.
+    JsonKind,
+    /// The param `by` chooses a closer type for the param `of`, in the params type `owner`.
+    Sibling { owner: String, by: String, of: String },
+}
+
+#[derive(Debug)]
+pub(crate) struct Variant {
+    /// The tag's value; null where the JSON kind chooses.
+    pub(crate) tag: Value,
+    pub(crate) shape: Shape,
+    pub(crate) boxed: bool,
+}
+
+impl Variant {
+    /// What chooses the variant named `rust`, as the contract spells it.
+    pub(crate) fn wire(&self, rust: &str) -> String {
+        match &self.tag {
+            Value::Null => rust.to_lowercase(),
+            Value::String(tag) => tag.clone(),
+            other => other.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Shape {
+    pub(crate) form: Form,
+    pub(crate) nullable: bool,
+    pub(crate) rules: Rules,
+    /// The definition that this shape repeats, so that a change to it is reported there alone.
+    pub(crate) origin: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Form {
+    Any,
+    Null,
+    Boolean,
+    Integer,
+    Number,
+    String,
+    Array(Box<Shape>),
+    Map(Box<Shape>),
+    Named(String),
+}
+
+impl Shape {
+    pub(crate) fn plain(form: Form) -> Self {
+        Self { form, nullable: false, rules: Rules::new(), origin: None }
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        match &self.form {
+            Form::Named(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// This shape, then its items or values, and so on inwards.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |shape| match &shape.form {
+            Form::Array(inner) | Form::Map(inner) => Some(inner),
+            _ => None,
+        })
+    }
+
+    /// The definitions that this shape mentions.
+    pub(crate) fn mentions(&self) -> impl Iterator<Item = &str> {
+        self.layers().flat_map(|shape| shape.name().into_iter().chain(shape.origin.as_deref()))
+    }
+}
+
+impl TypeDef {
+    pub(crate) fn shapes(&self) -> Vec<&Shape> {
+        match &self.kind {
+            Kind::Object(members) => members.values().map(|member| &member.shape).collect(),
+            Kind::Union(union) => union.variants.values().map(|variant| &variant.shape).collect(),
+            Kind::Alias(shape) => vec![shape],
+            Kind::Enum(_) | Kind::Codes(_) => Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Method {
+    pub(crate) rust: String,
+    pub(crate) docs: String,
+    pub(crate) place: Place,
+    pub(crate) direction: Direction,
+    pub(crate) channel: Option<String>,
+    pub(crate) since: Protocol,
+    pub(crate) capability: Option<String>,
+    pub(crate) idempotent_by: Option<String>,
+    /// The Rust name of the params type.
+    pub(crate) params: String,
+    /// The Rust name of the union that a discriminator makes of one param.
+    pub(crate) exact: Option<String>,
+    /// A notification has none.
+    pub(crate) result: Option<Shape>,
+    pub(crate) errors: BTreeSet<String>,
+    /// `x-bma-*` keys that the generator has no use for, kept for the diff.
+    pub(crate) rules: Rules,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    ToExecutor,
+    ToHarness,
+    Both,
+}
+
+impl Direction {
+    pub(crate) const ALL: [Self; 3] = [Self::ToExecutor, Self::ToHarness, Self::Both];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::ToExecutor => "harness-to-executor",
+            Self::ToHarness => "executor-to-harness",
+            Self::Both => "bidirectional",
+        }
+    }
+
+    pub(crate) fn includes(self, way: Self) -> bool {
+        self == way || self == Self::Both
+    }
+}
+
+/// A protocol version. The numbers come first, so that versions sort by age.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Protocol {
+    pub(crate) numbers: Vec<u32>,
+    pub(crate) name: String,
+}
+
+impl Protocol {
+    /// Reads `v1`, `v1.0` or `some.name.v1.1`.
+    pub(crate) fn parse(name: &str) -> Option<Self> {
+        let (_, digits) = name.rsplit_once('v')?;
+        let mut numbers =
+            digits.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()?;
+        while numbers.len() > 1 && numbers.last() == Some(&0) {
+            numbers.pop();
+        }
+        Some(Self { numbers, name: name.to_owned() })
+    }
+
+    pub(crate) fn family(&self) -> &str {
+        self.name.rsplit_once('v').map_or("", |(family, _)| family)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct ErrorDef {
+    pub(crate) place: Place,
+    pub(crate) code: i64,
+    pub(crate) message: String,
+    pub(crate) data: Option<Shape>,
+}
