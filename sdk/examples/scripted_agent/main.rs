@@ -1,0 +1,78 @@
+//! An agent that does as it is told, for testing a harness. The text of a turn's input is a JSON
+//! list of steps: see `script.rs`.
+
+mod script;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bma_executor_sdk::Result;
+use bma_executor_sdk::executor::Client;
+use bma_executor_sdk::protocol::types::{AgentCapability, AgentModel, InteractionKind};
+use clap::Parser;
+
+/// An agent that runs the JSON list of steps in each turn's input.
+#[derive(Parser)]
+struct Options {
+    /// The harness to dial. Without it, the BMA_* variables say where to connect.
+    #[arg(long, requires = "token")]
+    url: Option<String>,
+    /// The token for --url.
+    #[arg(long, requires = "url")]
+    token: Option<String>,
+    /// How many turns may run at once.
+    #[arg(long)]
+    max_sessions: Option<i64>,
+    /// How long a request may take.
+    #[arg(long, default_value_t = 30_000)]
+    timeout_ms: u64,
+    /// How many of a session's events may be in flight.
+    #[arg(long, default_value_t = 1)]
+    event_window: usize,
+    /// Keeps unacked events in this file. Needs the feature `sqlite`.
+    #[arg(long)]
+    outbox: Option<std::path::PathBuf>,
+}
+
+async fn serve(options: Options) -> Result<()> {
+    let model = AgentModel::new("scripted").with_thinking_levels(vec!["low".into(), "high".into()]);
+    let mut capability = AgentCapability::new(true)
+        .with_models(vec![model])
+        .with_permission_modes(vec!["default".into(), "plan".into()])
+        .with_interaction_kinds(vec![InteractionKind::Permission, InteractionKind::Question])
+        .with_custom_tools(true);
+    capability.max_sessions = options.max_sessions;
+
+    let client = match options.url.zip(options.token) {
+        Some((url, token)) => Client::direct(url, token),
+        None => Client::from_env()?,
+    };
+    let client = match options.outbox {
+        None => client,
+        #[cfg(feature = "sqlite")]
+        Some(path) => client.outbox_file(path),
+        #[cfg(not(feature = "sqlite"))]
+        Some(_) => {
+            use bma_executor_sdk::{Error, ErrorKind};
+            return Err(Error::new(ErrorKind::Invalid, "--outbox needs --features sqlite"));
+        }
+    };
+    client
+        .serve_agent(script::Scripted, capability)
+        .reconnect_backoff(Duration::from_millis(50), Duration::from_millis(500))
+        .request_timeout(Duration::from_millis(options.timeout_ms))
+        .event_window(options.event_window)
+        .run()
+        .await
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match serve(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

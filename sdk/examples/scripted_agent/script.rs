@@ -1,0 +1,182 @@
+//! The steps of a script, and the agent that runs them. To *say* is to emit an `agent.message`.
+
+use std::time::Duration;
+
+use bma_executor_sdk::BlockText;
+use bma_executor_sdk::executor::{AgentError, AgentHandler, Interaction, OpenedTurn, Turn};
+use bma_executor_sdk::protocol::types::{
+    AgentInputBlock, AgentToolUseEvent, AgentTurnConfig, EvaluatedPermission,
+    EvaluatedPermissionType, InteractionCancelReason, InteractionQuestion, JsonRpcErrorCode,
+    TurnStartParams,
+};
+use serde::Deserialize;
+use serde_json::Map;
+use tokio::time::{sleep, timeout};
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a step, such as {\"say\": \"hello\"}")]
+enum Step {
+    /// With `times`, each message ends in its number.
+    Say {
+        say: String,
+        times: Option<u64>,
+    },
+    SayBytes {
+        say_bytes: u32,
+        times: Option<u64>,
+    },
+    /// A delta for each part, and then the whole message.
+    Stream {
+        stream: Vec<String>,
+    },
+    Flush {
+        flush: bool,
+    },
+    Sleep {
+        sleep_ms: u64,
+    },
+    /// Says the text of so many further inputs.
+    EchoInputs {
+        echo_inputs: u64,
+    },
+    /// Asks to run this tool, and says the outcome.
+    Approve {
+        approve: String,
+        expires_in_ms: Option<u64>,
+        withdraw_after_ms: Option<u64>,
+    },
+    /// Says the answers, joined by commas.
+    Ask {
+        ask: String,
+    },
+    /// Says `<tool_use_id>=<text>`, or gives up after the timeout.
+    CustomTool {
+        custom_tool: String,
+        timeout_ms: Option<u64>,
+    },
+    /// Says the new token, or `error <code>`.
+    RefreshModelToken {
+        refresh_model_token: bool,
+    },
+    Fail {
+        fail: String,
+    },
+    Panic {
+        panic: bool,
+    },
+}
+
+pub(crate) struct Scripted;
+
+impl AgentHandler for Scripted {
+    async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
+        if let Some(delay) = params.metadata.as_ref().and_then(|data| data.get("open_delay_ms")) {
+            sleep(Duration::from_millis(delay.parse()?)).await;
+        }
+        if params.config.as_ref().and_then(|config| config.cwd.as_deref()) == Some("/forbidden") {
+            return Err(AgentError::protocol(
+                JsonRpcErrorCode::FORBIDDEN,
+                "that cwd is not allowed",
+            ));
+        }
+        Ok(OpenedTurn::new().with_effective(AgentTurnConfig::new().with_model("scripted")))
+    }
+
+    async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
+        for step in serde_json::from_str::<Vec<Step>>(first_text(&turn.params().input))? {
+            run(&turn, step).await?;
+        }
+        Ok(())
+    }
+}
+
+fn first_text(input: &[AgentInputBlock]) -> &str {
+    input.first().and_then(|block| block.text.as_deref()).unwrap_or_default()
+}
+
+fn millis(limit: Option<u64>) -> Duration {
+    limit.map_or(Duration::MAX, Duration::from_millis)
+}
+
+async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
+    match step {
+        Step::Say { say, times: None } => drop(turn.say(say).await?),
+        Step::Say { say, times: Some(times) } => {
+            for number in 0..times {
+                turn.say(format!("{say} {number}")).await?;
+            }
+        }
+        Step::SayBytes { say_bytes, times } => {
+            for _ in 0..times.unwrap_or(1) {
+                turn.say("x".repeat(say_bytes as usize)).await?;
+            }
+        }
+        Step::Stream { stream } => {
+            let mut message = turn.message();
+            stream.iter().for_each(|part| message.push(part));
+            message.finish().await?;
+        }
+        Step::Flush { flush: true } => turn.flush().await?,
+        Step::Sleep { sleep_ms } => sleep(Duration::from_millis(sleep_ms)).await,
+        Step::EchoInputs { echo_inputs } => {
+            for _ in 0..echo_inputs {
+                let next = turn.inputs().next().await.ok_or("the turn takes no more input")?;
+                turn.say(first_text(&next.input)).await?;
+            }
+        }
+        Step::Approve { approve, expires_in_ms, withdraw_after_ms } => {
+            ask_to_run(turn, approve, expires_in_ms, withdraw_after_ms).await?;
+        }
+        Step::Ask { ask } => {
+            let question = Interaction::question(InteractionQuestion::new(ask));
+            let answers = turn.request_interaction(question).await?.answers;
+            turn.say(answers.unwrap_or_default().join(",")).await?;
+        }
+        Step::CustomTool { custom_tool, timeout_ms } => {
+            let call = turn.request_custom_tool(custom_tool, Map::new()).await?;
+            let id = call.id().to_owned();
+            // A call that is dropped emits the failed result.
+            if let Ok(result) = timeout(millis(timeout_ms), call.result()).await {
+                turn.say(format!("{id}={}", result?.content.get(..1).unwrap_or_default().text()))
+                    .await?;
+            }
+        }
+        Step::RefreshModelToken { refresh_model_token: true } => {
+            let said = match turn.refresh_model_token().await {
+                Ok(issued) => issued.model_token,
+                Err(error) => format!("error {}", error.code().ok_or(error)?.get()),
+            };
+            turn.say(said).await?;
+        }
+        Step::Fail { fail } => return Err(AgentError::new(fail)),
+        Step::Panic { panic } => assert!(!panic, "the script asked for a panic"),
+        Step::Flush { .. } | Step::RefreshModelToken { .. } => {}
+    }
+    Ok(())
+}
+
+/// Spelled out, where `Turn::tool_call` would also emit a result.
+async fn ask_to_run(
+    turn: &Turn,
+    tool: String,
+    expires_in_ms: Option<u64>,
+    withdraw_after_ms: Option<u64>,
+) -> Result<(), AgentError> {
+    let ask = EvaluatedPermission::new(EvaluatedPermissionType::Ask);
+    let call = AgentToolUseEvent::new(Map::new(), &tool).with_evaluated_permission(ask);
+    let mut request = Interaction::permission(turn.emit(call).await?).with_tool(tool, Map::new());
+    if expires_in_ms.is_some() {
+        request = request.expires_in(millis(expires_in_ms));
+    }
+    let id = request.id().to_owned();
+    let mut answer = std::pin::pin!(turn.request_interaction(request));
+    let response = match timeout(millis(withdraw_after_ms), &mut answer).await {
+        Ok(response) => response?,
+        Err(_) => {
+            turn.cancel_interaction(&id, InteractionCancelReason::ResolvedLocally);
+            answer.await?
+        }
+    };
+    turn.say(response.outcome.as_str()).await?;
+    Ok(())
+}

@@ -1,0 +1,173 @@
+//! The one error type of the sdk.
+
+use std::fmt::{self, Write as _};
+use std::sync::Arc;
+
+use crate::protocol::stubs::Refusal;
+use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code, JsonRpcErrorData};
+
+/// A result whose error is the sdk's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, as far as a caller can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or an argument is missing, contradictory or out of range.
+    Invalid,
+    /// The credential was refused.
+    Unauthorized,
+    /// There is no connection, so nothing was sent. A retry can help.
+    Offline,
+    /// The call was sent, and then timed out or lost its connection. Repeat it with the same ids.
+    OutcomeUnknown,
+    /// The turn is over. An input that it did not take belongs in a new turn.
+    TurnOver,
+    /// Nobody waits for this answer any more. Stop sending it.
+    Stale,
+    /// The call was answered with a protocol error: see [`Error::code`].
+    Refused,
+    /// An event is over the size limit, and was not queued.
+    TooLarge,
+    /// The harness rejected an event for good, which discards the rest of its turn.
+    Discarded,
+    /// The outbox file or the store failed. A retry can help.
+    Storage,
+    /// The peer broke the protocol, or speaks another version of it.
+    Protocol,
+    /// The client or the harness has stopped for good.
+    Stopped,
+}
+
+/// An error of the sdk. Its text holds no credential and no control character.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    rpc: Option<JsonRpcError>,
+}
+
+impl Error {
+    /// An error of your own, for a token source or a method handler.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new(Details { kind, message: message.to_string(), rpc: None }))
+    }
+
+    /// What to branch on.
+    #[must_use]
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The protocol error behind this one, if there is one.
+    #[must_use]
+    pub fn rpc_error(&self) -> Option<&JsonRpcError> {
+        self.0.rpc.as_ref()
+    }
+
+    /// The code of [`Self::rpc_error`].
+    #[must_use]
+    pub fn code(&self) -> Option<Code> {
+        self.rpc_error().map(|error| error.code)
+    }
+
+    /// Whether the same call, made again later, can succeed.
+    #[must_use]
+    pub fn is_retryable(&self) -> bool {
+        match self.rpc_error() {
+            Some(error) => {
+                [Code::EXECUTOR_BUSY, Code::INTERNAL_ERROR, Code::TIMEOUT].contains(&error.code)
+                    || error.data.as_ref().is_some_and(|data| data.retryable == Some(true))
+            }
+            None => matches!(
+                self.kind(),
+                ErrorKind::Offline | ErrorKind::OutcomeUnknown | ErrorKind::Storage
+            ),
+        }
+    }
+
+    pub(crate) fn refused(code: Code, message: impl Into<String>) -> Self {
+        JsonRpcError::new(code, message).into()
+    }
+
+    pub(crate) fn busy(message: &str) -> Self {
+        retryable(Code::EXECUTOR_BUSY, message).into()
+    }
+
+    pub(crate) fn invalid_params(error: &serde_json::Error) -> Self {
+        Refusal::invalid_params(error).into()
+    }
+
+    pub(crate) fn with_kind(&self, kind: ErrorKind) -> Self {
+        Self(Arc::new(Details { kind, message: self.0.message.clone(), rpc: self.0.rpc.clone() }))
+    }
+
+    /// How a handler's failure reads on the wire.
+    pub(crate) fn to_rpc(&self) -> JsonRpcError {
+        match self.rpc_error() {
+            Some(error) => error.clone(),
+            None if self.is_retryable() => retryable(Code::INTERNAL_ERROR, &self.0.message),
+            None => JsonRpcError::new(Code::INTERNAL_ERROR, &self.0.message),
+        }
+    }
+}
+
+fn retryable(code: Code, message: &str) -> JsonRpcError {
+    JsonRpcError::new(code, message).with_data(JsonRpcErrorData::new().with_retryable(true))
+}
+
+impl From<JsonRpcError> for Error {
+    fn from(error: JsonRpcError) -> Self {
+        let message = format!("{} ({})", error.message, error.code.get());
+        Self(Arc::new(Details { kind: ErrorKind::Refused, message, rpc: Some(error) }))
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let error = JsonRpcError::new(Code::new(refusal.code), refusal.message);
+        match refusal.capability {
+            Some(needed) => error.with_data(JsonRpcErrorData::new().with_capability(needed.path())),
+            None => error,
+        }
+        .into()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A peer wrote part of this, and it may end up in a terminal or a log.
+        self.0.message.chars().try_for_each(|letter| match letter.is_control() {
+            true => write!(f, "{}", letter.escape_default()),
+            false => f.write_char(letter),
+        })
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_control_codes_stay_text() {
+        let error = Error::refused(Code::FORBIDDEN, "no\u{1b}[2J\nway");
+        assert_eq!(error.to_string(), "no\\u{1b}[2J\\nway (-32001)");
+    }
+
+    #[test]
+    fn busy_is_retryable_without_its_flag_and_a_conflict_is_not() {
+        assert!(Error::refused(Code::EXECUTOR_BUSY, "").is_retryable());
+        assert!(Error::from(retryable(Code::FORBIDDEN, "")).is_retryable());
+        assert!(!Error::refused(Code::CONFLICT, "").is_retryable());
+    }
+}

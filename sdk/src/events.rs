@@ -1,0 +1,51 @@
+//! Agent events as both ends frame them.
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use crate::protocol::types::{
+    AgentErrorInfo, AgentEvent, AgentInputBlock, ContentBlock, SessionErrorEvent,
+    SessionStatusIdleEvent, StopReason, StopReasonType, TurnOutcome,
+};
+
+pub(crate) fn error_event(code: &str, message: &str) -> AgentEvent {
+    SessionErrorEvent::new(AgentErrorInfo::new(code).with_message(message)).into()
+}
+
+pub(crate) fn idle_event(stop: StopReasonType, outcome: TurnOutcome) -> AgentEvent {
+    SessionStatusIdleEvent::new(StopReason::new(stop), outcome).into()
+}
+
+/// Generated types have string keys only, so this cannot fail.
+pub(crate) fn to_raw(value: &impl Serialize) -> Box<RawValue> {
+    serde_json::value::to_raw_value(value).unwrap_or_default()
+}
+
+/// The text of a list of content or input blocks.
+pub trait BlockText: sealed::Sealed {
+    /// The text blocks, a line apart. Other blocks are left out.
+    fn text(&self) -> String;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for [super::ContentBlock] {}
+    impl Sealed for [super::AgentInputBlock] {}
+}
+
+impl BlockText for [ContentBlock] {
+    fn text(&self) -> String {
+        self.iter().filter_map(|block| block.text.as_deref()).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl BlockText for [AgentInputBlock] {
+    fn text(&self) -> String {
+        self.iter().filter_map(|block| block.text.as_deref()).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// Content of one text block, for a message or a tool's result.
+pub fn text_content(text: impl Into<String>) -> Vec<ContentBlock> {
+    vec![ContentBlock::new(crate::protocol::types::ContentBlockType::Text).with_text(text)]
+}

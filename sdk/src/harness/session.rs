@@ -1,0 +1,328 @@
+//! A conversation, as an application sees it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::hub::Hub;
+use super::ledger::{Ledger, input_key};
+use super::{Executor, Record, Subscription};
+use crate::protocol::types::{
+    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
+    AgentInputBlockType, AgentTurnConfig, ContentBlock, InteractionOutcome,
+    InteractionRequestParams, InteractionResponseParams, InteractionScope,
+    JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams, TurnInputParams,
+    TurnStartParams,
+};
+use crate::support::{Backoff, new_id};
+use crate::{Error, ErrorKind, Result};
+
+/// For a turn that takes no more input and is about to end, or a connection about to return.
+const SEND_RETRY: Backoff =
+    Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
+
+/// A session, by its id. It holds no state of its own, so dropping it does nothing.
+///
+/// What talks to the agent goes through the process that holds its socket. It can fail as
+/// [any call](Executor) can, and is as safe to cancel. Reading works from any process.
+#[derive(Clone)]
+pub struct Session {
+    hub: Arc<Hub>,
+    id: Arc<str>,
+    executor: Option<Executor>,
+}
+
+/// What a user says, and the settings of the turn if it starts one. Make one from text or from
+/// input blocks. It has an id, so sending a clone of it again adds nothing.
+#[derive(Clone, Debug)]
+pub struct UserMessage(TurnStartParams);
+
+impl UserMessage {
+    /// Replaces the id that the sdk made up, such as with a request's idempotency key.
+    #[must_use]
+    pub fn with_id(mut self, input_id: impl Into<String>) -> Self {
+        self.0.input_id = input_id.into();
+        self
+    }
+
+    /// Sets the model, the system prompt, the custom tools and so on.
+    #[must_use]
+    pub fn with_config(self, config: AgentTurnConfig) -> Self {
+        Self(self.0.with_config(config))
+    }
+
+    /// Sets the turn's metadata. It is never stored, so it may hold credentials.
+    #[must_use]
+    pub fn with_metadata(self, metadata: BTreeMap<String, String>) -> Self {
+        Self(self.0.with_metadata(metadata))
+    }
+
+    /// Has the executor fail the turn after this time.
+    #[must_use]
+    pub fn with_deadline(self, deadline: Duration) -> Self {
+        Self(self.0.with_deadline_ms(super::connection::millis(deadline)))
+    }
+}
+
+impl From<Vec<AgentInputBlock>> for UserMessage {
+    fn from(input: Vec<AgentInputBlock>) -> Self {
+        Self(TurnStartParams::new(input, new_id("in"), "", ""))
+    }
+}
+
+impl From<String> for UserMessage {
+    fn from(text: String) -> Self {
+        vec![AgentInputBlock::new(AgentInputBlockType::Text).with_text(text)].into()
+    }
+}
+
+impl From<&str> for UserMessage {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+/// Where a message went.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sent {
+    /// The turn that took it.
+    pub turn_id: String,
+    /// Its id in the log.
+    pub input_id: String,
+    /// Whether it started that turn. If not, it steered one that was running.
+    pub started_turn: bool,
+    /// Whether the agent said, at this start, that it has lost the earlier conversation.
+    pub lost_context: bool,
+}
+
+/// What a session waits for.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Pending {
+    /// The turn that is running.
+    pub turn_id: Option<String>,
+    /// The approvals and questions, oldest first.
+    pub interactions: Vec<InteractionRequestParams>,
+    /// The custom tool calls, oldest first, each with its `tool_use_id`.
+    pub custom_tools: Vec<(String, AgentCustomToolUseEvent)>,
+    /// The position of the next entry. Subscribe from it to follow on from this.
+    pub next_position: u64,
+}
+
+impl Session {
+    pub(super) fn new(hub: &Arc<Hub>, id: &str, executor: Option<Executor>) -> Self {
+        Self { hub: hub.clone(), id: id.into(), executor }
+    }
+
+    /// The session's id.
+    #[must_use]
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The log from position `from` on, and then all that happens, with no gap and no repeat.
+    /// 0 is the beginning.
+    #[must_use]
+    pub fn subscribe(&self, from: u64) -> Subscription {
+        Subscription::new(&self.hub, &self.id, from)
+    }
+
+    /// Steers the running turn with a message, or else starts a turn with it. It rides out a lost
+    /// answer and a turn that is just ending, for up to one request timeout.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] for a new session that was not got from [`Executor::session`]. After
+    /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`].
+    pub async fn send(&self, message: impl Into<UserMessage>) -> Result<Sent> {
+        let mut start = message.into().0;
+        start.session_id = self.id.to_string();
+        // From the message's id, so that a repeat names the same turn.
+        start.turn_id = format!("turn_{}", start.input_id);
+        let give_up = Instant::now() + self.hub.settings.request_timeout;
+        let (mut in_doubt, mut failures) = (None, 0);
+        loop {
+            let error = match Box::pin(self.send_once(&start)).await {
+                Ok(sent) => return Ok(sent),
+                Err(error) => error,
+            };
+            let is_passing = match error.kind() {
+                ErrorKind::OutcomeUnknown => in_doubt.insert(error.clone()).is_retryable(),
+                ErrorKind::Offline | ErrorKind::Storage => in_doubt.is_some(),
+                _ => {
+                    in_doubt = None;
+                    error.code() == Some(Code::CONFLICT)
+                }
+            };
+            if !is_passing || Instant::now() >= give_up {
+                return Err(in_doubt.unwrap_or(error));
+            }
+            sleep(SEND_RETRY.delay(failures)).await;
+            failures += 1;
+        }
+    }
+
+    async fn send_once(&self, start: &TurnStartParams) -> Result<Sent> {
+        let TurnStartParams { input, input_id, turn_id: own_turn, .. } = start;
+        let sent = |turn_id: &str| Sent {
+            turn_id: turn_id.to_owned(),
+            input_id: input_id.clone(),
+            started_turn: turn_id == own_turn,
+            lost_context: false,
+        };
+        // The ledger first: an input that leaves it has reached the log by then.
+        let ledger = self.hub.ledger(&self.id).await?;
+        if let Some(position) = self.hub.find(&self.id, &input_key(input_id)).await?
+            && let Some(entry) = self.hub.entry_at(&self.id, position).await?
+            && let Record::Input(logged) = entry.record
+        {
+            return Ok(sent(&logged.turn_id));
+        }
+        let asked_before = ledger.unanswered_inputs.iter().find(|(id, _)| **id == **input_id);
+        let to_steer = asked_before.map(|(_, turn_id)| turn_id).or(ledger.running_turn());
+        if let Some(turn_id) = to_steer.filter(|_| !ledger.is_open(own_turn)) {
+            let params = TurnInputParams::new(input.clone(), input_id, &*self.id, &**turn_id);
+            match self.owner_in(&ledger)?.send_turn_input(params).await {
+                Err(error) if error.kind() == ErrorKind::TurnOver => {}
+                Err(error) if error.kind() == ErrorKind::Offline && self.can_move(&ledger) => {}
+                steered => return steered.map(|()| sent(turn_id)),
+            }
+        }
+        let executor = match &self.executor {
+            Some(executor) if !ledger.is_open(own_turn) => executor.clone(),
+            _ => self.owner_in(&ledger)?,
+        };
+        let mut start = start.clone();
+        start.executor_session_ref = ledger.session_ref.as_deref().map(str::to_owned);
+        let result = executor.start_turn(start).await?;
+        Ok(Sent { lost_context: ledger.session_ref.is_some() && !result.resumed, ..sent(own_turn) })
+    }
+
+    /// Whether the next turn goes to another executor than the last.
+    fn can_move(&self, ledger: &Ledger) -> bool {
+        let is_other = |executor: &Executor| ledger.owner.as_deref() != Some(executor.id());
+        ledger.turns.is_empty() && self.executor.as_ref().is_some_and(is_other)
+    }
+
+    fn owner_in(&self, ledger: &Ledger) -> Result<Executor> {
+        let unowned = || {
+            Error::new(
+                ErrorKind::Invalid,
+                "the session has no executor; get it from Executor::session",
+            )
+        };
+        Ok(Executor::new(&self.hub, ledger.owner.as_ref().ok_or_else(unowned)?))
+    }
+
+    async fn owner(&self) -> Result<Executor> {
+        self.owner_in(&self.hub.ledger(&self.id).await?)
+    }
+
+    /// The running turn, and what it waits for. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn pending(&self) -> Result<Pending> {
+        let ledger = self.hub.ledger(&self.id).await?;
+        let mut pending = Pending {
+            turn_id: ledger.running_turn().map(|id| id.to_string()),
+            next_position: ledger.next_position,
+            ..Pending::default()
+        };
+        for wait in &ledger.waits {
+            match self.hub.entry_at(&self.id, wait.position).await?.map(|entry| entry.record) {
+                Some(Record::Interaction(request)) => pending.interactions.push((*request).clone()),
+                Some(Record::Event(stored)) => {
+                    if let AgentEvent::AgentCustomToolUse(call) = &stored.event {
+                        pending.custom_tools.push((stored.event_id.clone(), call.clone()));
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(pending)
+    }
+
+    /// Allows a tool call.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
+    pub async fn allow(&self, interaction_id: &str, scope: InteractionScope) -> Result<()> {
+        let response = self.response(interaction_id, InteractionOutcome::Allow);
+        self.owner().await?.respond_interaction(response.with_scope(scope)).await
+    }
+
+    /// Denies a tool call, with a word to the agent on why.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
+    pub async fn deny(&self, interaction_id: &str, message: &str) -> Result<()> {
+        let response = self.response(interaction_id, InteractionOutcome::Deny);
+        self.owner().await?.respond_interaction(response.with_deny_message(message)).await
+    }
+
+    /// Answers a question, with option ids or free text.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
+    pub async fn answer(&self, interaction_id: &str, answers: Vec<String>) -> Result<()> {
+        let response = self.response(interaction_id, InteractionOutcome::Answered);
+        self.owner().await?.respond_interaction(response.with_answers(answers)).await
+    }
+
+    fn response(
+        &self,
+        interaction_id: &str,
+        outcome: InteractionOutcome,
+    ) -> InteractionResponseParams {
+        InteractionResponseParams::new(interaction_id, outcome, &*self.id)
+    }
+
+    /// Gives the content that a custom tool produced, or that tells of its failure.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stale`] if the agent no longer waits for it.
+    pub async fn finish_custom_tool(
+        &self,
+        tool_use_id: &str,
+        result: Result<Vec<ContentBlock>, Vec<ContentBlock>>,
+    ) -> Result<()> {
+        let is_error = result.is_err();
+        let content = result.unwrap_or_else(|failure| failure);
+        let params = AgentCustomToolResultParams::new(content, &*self.id, tool_use_id);
+        self.owner().await?.respond_custom_tool_result(params.with_is_error(is_error)).await
+    }
+
+    /// Cancels the running turn, and says whether there was one.
+    ///
+    /// # Errors
+    /// Those of [any call](Executor).
+    pub async fn cancel(&self) -> Result<bool> {
+        let ledger = self.hub.ledger(&self.id).await?;
+        let mut canceled = false;
+        for turn in &ledger.turns {
+            let params = TurnCancelParams::new(&*self.id, &*turn.id);
+            canceled |= self.owner_in(&ledger)?.cancel_turn(params).await?;
+        }
+        Ok(canceled)
+    }
+
+    /// Ends the conversation, and says whether its executor had it. The log stays, and a later
+    /// message begins a new conversation in it.
+    ///
+    /// # Errors
+    /// Those of [any call](Executor).
+    pub async fn close(&self, reason: &str) -> Result<bool> {
+        let Ok(owner) = self.owner_in(&self.hub.ledger(&self.id).await?) else { return Ok(false) };
+        owner.close_agent_session(SessionCloseParams::new(reason, &*self.id)).await
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Session").field(&self.id).finish()
+    }
+}

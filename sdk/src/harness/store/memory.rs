@@ -1,0 +1,100 @@
+//! The store that needs no set-up, and keeps nothing past the process.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::{Commit, Committed, Store, StoreError, Versioned};
+use crate::harness::AgentPlatform;
+use crate::support::lock;
+
+/// Sessions in memory. Clones share them, and nothing is ever removed.
+#[derive(Clone, Default)]
+pub struct MemoryStore(Arc<Mutex<Tables>>);
+
+#[derive(Default)]
+struct Tables {
+    sessions: HashMap<Arc<str>, Stored>,
+    /// Holder and id.
+    open: BTreeSet<(Arc<str>, Arc<str>)>,
+}
+
+#[derive(Default)]
+struct Stored {
+    version: u64,
+    state: String,
+    holder: Option<Arc<str>>,
+    log: Vec<Arc<str>>,
+    positions: HashMap<Box<str>, u64>,
+}
+
+impl MemoryStore {
+    /// An empty store.
+    #[must_use]
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl Store for MemoryStore {
+    async fn load(&self, id: &str) -> Result<Option<Versioned>, StoreError> {
+        let tables = lock(&self.0);
+        let stored = tables.sessions.get(id).filter(|stored| stored.version > 0);
+        Ok(stored.map(|stored| Versioned::new(stored.version, stored.state.clone())))
+    }
+
+    async fn commit(&self, commit: Commit) -> Result<Committed, StoreError> {
+        let Tables { sessions, open } = &mut *lock(&self.0);
+        let stored = sessions.entry(commit.id.clone()).or_default();
+        let mut keys = commit.entries.iter().filter_map(|entry| entry.key.as_deref());
+        if stored.version + 1 != commit.version
+            || keys.any(|key| stored.positions.contains_key(key))
+        {
+            return Ok(Committed::Conflict);
+        }
+        (stored.version, stored.state) = (commit.version, commit.state);
+        for entry in commit.entries {
+            stored.positions.extend(entry.key.map(|key| (key.into(), entry.position)));
+            stored.log.push(entry.json);
+        }
+        if stored.holder != commit.holder {
+            if let Some(holder) = std::mem::replace(&mut stored.holder, commit.holder.clone()) {
+                open.remove(&(holder, commit.id.clone()));
+            }
+            open.extend(commit.holder.map(|holder| (holder, commit.id)));
+        }
+        Ok(Committed::Done)
+    }
+
+    async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
+        let tables = lock(&self.0);
+        let from = usize::try_from(from).unwrap_or(usize::MAX);
+        let rest = tables.sessions.get(id).and_then(|stored| stored.log.get(from..));
+        Ok(rest.unwrap_or_default().iter().take(limit).cloned().collect())
+    }
+
+    async fn find(&self, id: &str, key: &str) -> Result<Option<u64>, StoreError> {
+        Ok(lock(&self.0).sessions.get(id).and_then(|stored| stored.positions.get(key).copied()))
+    }
+
+    async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {
+        let tables = lock(&self.0);
+        let from_holder = tables.open.range((Arc::from(holder.unwrap_or("")), Arc::from(""))..);
+        let held = from_holder.take_while(|(by, _)| holder.is_none_or(|holder| **by == *holder));
+        Ok(held.map(|(holder, id)| (id.to_string(), holder.to_string())).collect())
+    }
+}
+
+impl AgentPlatform for MemoryStore {
+    type Store = Self;
+
+    fn store(&self) -> &Self {
+        self
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
+    }
+}

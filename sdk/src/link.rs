@@ -1,0 +1,42 @@
+//! Byte streams that an executor reaches without a URL.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
+
+pub(crate) type BoxStream = Box<dyn Stream>;
+
+/// A way to open a stream to a harness, used for the first connection and for each reconnect.
+///
+/// The stream carries the same upgrade, frames and close codes as a socket. `Harness::pair` gives
+/// a link inside one process, and `Client::over` connects through one.
+#[derive(Clone)]
+pub struct Link(
+    pub(crate) Arc<dyn Fn() -> BoxFuture<'static, io::Result<BoxStream>> + Send + Sync>,
+);
+
+impl Link {
+    /// A link that calls `open` whenever it needs a stream.
+    pub fn new<S, F>(open: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        F: Future<Output = io::Result<S>> + Send + 'static,
+    {
+        Self(Arc::new(move || {
+            let opening = open();
+            Box::pin(async move { Ok(Box::new(opening.await?) as BoxStream) })
+        }))
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,173 @@
+//! One JSON-RPC message, to and from its text.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
+use crate::{Error, Result};
+
+/// Ids are kept until their request is answered, and sent back.
+const MAX_REQUEST_ID_BYTES: usize = 1024;
+
+/// A message as received. Ids, params and results are still JSON text.
+#[derive(Debug, PartialEq)]
+pub(super) enum Frame<'a> {
+    Call { id: Option<&'a str>, method: Cow<'a, str>, params: &'a str },
+    Result { id: u64, result: &'a str },
+    Error { id: u64, error: &'a str },
+    Invalid { id: &'a str, code: Code },
+    Ignored,
+}
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    id: Option<&'a RawValue>,
+    #[serde(borrow)]
+    method: Option<&'a RawValue>,
+    #[serde(borrow)]
+    params: Option<&'a RawValue>,
+    #[serde(borrow)]
+    result: Option<&'a RawValue>,
+    #[serde(borrow)]
+    error: Option<&'a RawValue>,
+}
+
+/// A JSON string, borrowed unless it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+const NO_ID: &str = "\"\"";
+
+pub(super) fn parse<'a>(text: &'a str, own_prefix: &str) -> Frame<'a> {
+    let envelope = match serde_json::from_str::<Envelope<'_>>(text) {
+        Ok(envelope) if text.trim_start().starts_with('{') => envelope,
+        _ if serde_json::from_str::<&RawValue>(text).is_ok() => {
+            return Frame::Invalid { id: NO_ID, code: Code::INVALID_REQUEST };
+        }
+        _ => return Frame::Invalid { id: NO_ID, code: Code::PARSE_ERROR },
+    };
+    let id = envelope.id.map(RawValue::get);
+    let string = |json: &'a str| serde_json::from_str::<Text<'a>>(json).ok().map(|text| text.0);
+    let Some(method) = envelope.method else {
+        let number = id.and_then(string).and_then(|id| id.strip_prefix(own_prefix)?.parse().ok());
+        return match (number, envelope.error, envelope.result) {
+            (None, ..) => Frame::Ignored,
+            (Some(id), Some(error), _) => Frame::Error { id, error: error.get() },
+            (Some(id), None, result) => {
+                Frame::Result { id, result: result.map_or("null", RawValue::get) }
+            }
+        };
+    };
+    if id.is_some_and(|id| !id.starts_with('"') || id.len() > MAX_REQUEST_ID_BYTES) {
+        return Frame::Invalid { id: NO_ID, code: Code::INVALID_REQUEST };
+    }
+    let params = envelope.params.map_or("{}", RawValue::get);
+    match (string(method.get()), id) {
+        (Some(method), _) if params.starts_with('{') => Frame::Call { id, method, params },
+        (Some(_), Some(id)) => Frame::Invalid { id, code: Code::INVALID_PARAMS },
+        (None, Some(id)) => Frame::Invalid { id, code: Code::INVALID_REQUEST },
+        (_, None) => Frame::Ignored,
+    }
+}
+
+pub(crate) fn decode<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T> {
+    serde_json::from_str(params).map_err(|error| Error::invalid_params(&error))
+}
+
+/// Replaces the escape of each unpaired surrogate with that of U+FFFD. JavaScript sends them when
+/// it cuts a string, and serde_json refuses them.
+pub(super) fn mend_surrogates(text: &str) -> Cow<'_, str> {
+    let mut mended = Cow::Borrowed(text);
+    let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let mut from = 0;
+    while let Some(found) = text.as_bytes().get(from..).and_then(|rest| memchr::memchr(b'\\', rest))
+    {
+        let at = from + found;
+        from = at + 2;
+        match unit(at) {
+            Some(0xD800..=0xDBFF) if matches!(unit(at + 6), Some(0xDC00..=0xDFFF)) => from += 10,
+            Some(0xD800..=0xDFFF) => mended.to_mut().replace_range(at + 2..at + 6, "fffd"),
+            _ => {}
+        }
+    }
+    mended
+}
+
+const OPENING: &str = r#"{"jsonrpc":"2.0","#;
+
+fn write(head: &[&str], body: &(impl Serialize + ?Sized), size_hint: usize) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(size_hint + 256);
+    frame.extend_from_slice(OPENING.as_bytes());
+    head.iter().for_each(|part| frame.extend_from_slice(part.as_bytes()));
+    // Neither a `Vec` nor a generated type can fail here.
+    let _ = serde_json::to_writer(&mut frame, body);
+    frame.push(b'}');
+    frame
+}
+
+pub(super) fn request(
+    (prefix, id): (&str, u64),
+    method: &str,
+    params: &impl Serialize,
+    size_hint: usize,
+) -> Vec<u8> {
+    let mut digits = itoa::Buffer::new();
+    let head =
+        [r#""id":""#, prefix, digits.format(id), r#"","method":""#, method, r#"","params":"#];
+    write(&head, params, size_hint)
+}
+
+pub(super) fn notification(method: &str, params: &impl Serialize) -> Vec<u8> {
+    write(&[r#""method":""#, method, r#"","params":"#], params, 256)
+}
+
+pub(super) fn result(id: &str, result: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    write(&[r#""id":"#, id, r#","result":"#], result, 0)
+}
+
+pub(super) fn error(id: &str, error: &JsonRpcError) -> Vec<u8> {
+    write(&[r#""id":"#, id, r#","error":"#], error, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_are_read_in_methods_and_ids() {
+        let call = parse(r#"{"id":"a\n","method":"x\u002ey"}"#, "req_");
+        assert_eq!(call, Frame::Call { id: Some(r#""a\n""#), method: "x.y".into(), params: "{}" });
+        let answer = parse(r#"{"id":"req\u005f7","result":{}}"#, "req_");
+        assert_eq!(answer, Frame::Result { id: 7, result: "{}" });
+    }
+
+    #[test]
+    fn what_is_not_a_message_is_named() {
+        for (text, id, code) in [
+            ("{", NO_ID, Code::PARSE_ERROR),
+            (r#"["a","m",{},null,null]"#, NO_ID, Code::INVALID_REQUEST),
+            (r#"{"id":1,"method":"m"}"#, NO_ID, Code::INVALID_REQUEST),
+            (r#"{"id":"a","method":7}"#, r#""a""#, Code::INVALID_REQUEST),
+            (r#"{"id":"a","method":"m","params":[]}"#, r#""a""#, Code::INVALID_PARAMS),
+        ] {
+            assert_eq!(parse(text, "req_"), Frame::Invalid { id, code }, "{text}");
+        }
+        assert_eq!(parse(r#"{"id":"other_1","result":{}}"#, "req_"), Frame::Ignored);
+    }
+
+    #[test]
+    fn only_unpaired_surrogates_are_replaced() {
+        for (json, text) in [
+            (r#""\ud83d\ude00""#, "😀"),
+            (r#""a\ud83d""#, "a\u{fffd}"),
+            (r#""\uDE00\ud83d\ud83d\ude00""#, "\u{fffd}\u{fffd}😀"),
+            (r#""\\ud83d é""#, "\\ud83d é"),
+        ] {
+            assert_eq!(serde_json::from_str::<String>(&mend_surrogates(json)).unwrap(), text);
+        }
+        assert_eq!(mend_surrogates("\\é\\"), "\\é\\");
+    }
+}

@@ -1,0 +1,114 @@
+//! Opens one of our SQLite files: makes it, migrates it, or refuses it untouched.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::time::Duration;
+
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Long enough for a process that was just killed to let go of the file.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+const SQLITE_BUSY: i32 = 5;
+const SQLITE_CORRUPT: i32 = 11;
+const SQLITE_NOTADB: i32 = 26;
+
+pub(crate) struct Format {
+    pub(crate) name: &'static str,
+    pub(crate) application_id: i32,
+    /// Step `n` takes version `n` to `n + 1`. Steps are only ever added.
+    pub(crate) migrations: &'static [&'static str],
+    /// Run before the file is first read.
+    pub(crate) locking: &'static str,
+}
+
+pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
+    SqliteConnectOptions::new()
+        .filename(path)
+        .busy_timeout(BUSY_TIMEOUT)
+        .disable_statement_logging()
+}
+
+impl Format {
+    pub(crate) fn refusal(&self, path: &Path, cause: impl Display) -> Error {
+        Error::new(
+            ErrorKind::Storage,
+            format!("cannot use {} as the {}: {cause}", path.display(), self.name),
+        )
+    }
+
+    pub(crate) async fn open(&self, path: &Path) -> Result<SqliteConnection> {
+        // Absolute, so that SQLite reads no name as `:memory:` or as a URI.
+        let file = std::path::absolute(path).map_err(|error| self.refusal(path, error))?;
+        create_private(&file).map_err(|error| self.refusal(path, error))?;
+        let failed = |error| self.refusal(path, explain(&error));
+        let mut connection = options(&file).connect().await.map_err(failed)?;
+        let error = match self.prepare(&mut connection).await {
+            Ok(None) => return Ok(connection),
+            Ok(Some(objection)) => self.refusal(path, objection),
+            Err(error) => failed(error),
+        };
+        let _ = connection.close().await;
+        Err(error)
+    }
+
+    /// Gives the reason why the file is not ours to use, if there is one.
+    async fn prepare(&self, connection: &mut SqliteConnection) -> sqlx::Result<Option<String>> {
+        sqlx::raw_sql(self.locking).execute(&mut *connection).await?;
+        let header = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema) \
+                      FROM pragma_application_id, pragma_user_version";
+        let found: (i32, u32, u32) = sqlx::query_as(header).fetch_one(&mut *connection).await?;
+        let latest = self.migrations.len();
+        if found != (0, 0, 0) && found.0 != self.application_id {
+            return Ok(Some("it is a database of something else".to_owned()));
+        }
+        if found.1 as usize > latest {
+            return Ok(Some(format!(
+                "its format {} is newer than this release's {latest}",
+                found.1
+            )));
+        }
+        let check = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *connection);
+        let verdict: String = check.await?;
+        if verdict != "ok" {
+            return Ok(Some(format!("it is damaged: {verdict}")));
+        }
+        let durability = "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; \
+                          PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; \
+                          PRAGMA journal_size_limit = 4194304";
+        sqlx::raw_sql(durability).execute(&mut *connection).await?;
+
+        let mut change = connection.begin_with("BEGIN IMMEDIATE").await?;
+        let (_, version, _): (i32, u32, u32) =
+            sqlx::query_as(header).fetch_one(&mut *change).await?;
+        for (step, reached) in self.migrations.iter().zip(1..).skip(version as usize) {
+            let id = self.application_id;
+            let sql =
+                format!("{step}; PRAGMA application_id = {id}; PRAGMA user_version = {reached}");
+            sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *change).await?;
+        }
+        change.commit().await.map(|()| None)
+    }
+}
+
+fn explain(error: &sqlx::Error) -> String {
+    let code = error.as_database_error().and_then(|error| error.code()?.parse::<i32>().ok());
+    match code.map(|extended| extended & 0xff) {
+        Some(SQLITE_BUSY) => "it is in use by another process".to_owned(),
+        Some(SQLITE_CORRUPT | SQLITE_NOTADB) => "it is damaged, or is no database".to_owned(),
+        _ => error.to_string(),
+    }
+}
+
+/// SQLite would make the file readable by all. Its side files take this one's mode.
+fn create_private(path: &Path) -> std::io::Result<()> {
+    let mut options = std::fs::OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    match options.write(true).create_new(true).open(path) {
+        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
