@@ -47,6 +47,8 @@ mod rpc;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod support;
+#[cfg(all(feature = "executor", feature = "harness"))]
+pub mod testing;
 
 pub use bma_executor_protocol as protocol;
 pub use error::{Error, ErrorKind, Result};

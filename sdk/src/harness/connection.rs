@@ -93,7 +93,7 @@ impl Hub {
             };
             let connection = registered.insert(connection);
             let review = async {
-                self.review_open_sessions(connection).await;
+                self.review_sessions(connection).await;
                 pending::<()>().await;
             };
             tokio::select! {

@@ -3,7 +3,7 @@
 //! Each executor has a record in the store. The process that holds its socket keeps raising the
 //! record's version, so another can tell that it is alive without the two sharing a clock.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Weak;
 
 use futures_util::{StreamExt, stream};
@@ -16,6 +16,8 @@ use super::ledger::Draft;
 use super::slot::SESSION_PREFIX;
 use super::store::{Commit, Committed};
 use crate::events::to_raw;
+use crate::protocol::methods::TurnCancel;
+use crate::protocol::types::TurnCancelParams;
 use crate::rpc::close;
 use crate::support::Backoff;
 use crate::{Error, ErrorKind, Result};
@@ -29,6 +31,9 @@ const AT_A_TIME: usize = 64;
 struct Lease {
     /// The record's version at the executor's latest registration.
     generation: u64,
+    /// The sessions whose turns were failed in its absence. It is told when it returns.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    abandoned: BTreeSet<String>,
 }
 
 impl Hub {
@@ -55,8 +60,9 @@ impl Hub {
     /// Takes the lease for a new connection, and gives that connection's generation.
     pub(super) async fn take_lease(&self, executor_id: &str) -> Result<u64> {
         for _ in 0..8 {
-            let generation = self.load_lease(executor_id).await?.0 + 1;
-            if self.save_lease(executor_id, generation, &Lease { generation }).await? {
+            let (version, lease) = self.load_lease(executor_id).await?;
+            let generation = version + 1;
+            if self.save_lease(executor_id, generation, &Lease { generation, ..lease }).await? {
                 return Ok(generation);
             }
         }
@@ -77,41 +83,72 @@ impl Hub {
         }
     }
 
-    async fn each_open_session(
-        &self,
-        executor_id: &str,
-        step: impl Fn(&str, &mut Draft<'_>) + Sync,
-    ) -> Result<()> {
+    async fn open_sessions(&self, executor_id: &str) -> Result<BTreeSet<String>> {
         let open = self.ask_store(self.platform.list_open(Some(executor_id))).await?;
-        let step = &step;
-        let steps = stream::iter(open).map(|(id, _)| async move {
-            let Some(session_id) = id.strip_prefix(SESSION_PREFIX) else { return Ok(()) };
-            let step = |draft: &mut Draft<'_>| {
-                step(session_id, draft);
-                Ok(())
-            };
-            self.transact(session_id, step).await
-        });
-        steps.buffer_unordered(AT_A_TIME).fold(Ok(()), async |all, one| all.and(one)).await
+        Ok(open
+            .iter()
+            .filter_map(|(id, _)| id.strip_prefix(SESSION_PREFIX))
+            .map(Into::into)
+            .collect())
     }
 
-    /// Ends the open turns that a new connection did not list. Sessions at rest are checked when
-    /// they are next used.
-    pub(super) async fn review_open_sessions(&self, connection: &Connection) {
-        let attach = |id: &str, draft: &mut Draft<'_>| drop(draft.attach(connection.caller(id)));
+    /// Ends the open turns that a new connection did not list, and cancels those that were ended
+    /// while it was away. Sessions at rest are checked when they are next used.
+    pub(super) async fn review_sessions(&self, connection: &Connection) {
         let mut failures = 0_u32;
-        while self.each_open_session(&connection.executor_id, attach).await.is_err() {
+        while self.review_once(connection).await.is_err() {
             sleep(Backoff::RETRY.delay(failures)).await;
             failures = failures.saturating_add(1);
         }
     }
 
+    async fn review_once(&self, connection: &Connection) -> Result<()> {
+        let executor_id = &connection.executor_id;
+        let mut sessions = self.open_sessions(executor_id).await?;
+        let (version, mut lease) = self.load_lease(executor_id).await?;
+        let has_abandoned = !lease.abandoned.is_empty();
+        sessions.append(&mut lease.abandoned);
+        for_each(sessions, |session_id| self.review(connection, session_id)).await?;
+        if has_abandoned && lease.generation == connection.generation {
+            // If this loses to a renewal, the next registration repeats harmless cancels.
+            self.save_lease(executor_id, version + 1, &lease).await?;
+        }
+        Ok(())
+    }
+
+    async fn review(&self, connection: &Connection, session_id: String) -> Result<()> {
+        let caller = connection.caller(&session_id);
+        let attach = |draft: &mut Draft<'_>| {
+            Ok(draft.attach(caller).ok().and_then(|()| draft.ledger.abandoned_turn.clone()))
+        };
+        let abandoned = self.transact(&session_id, attach).await?;
+        let Some(turn_id) = abandoned.filter(|_| caller.listed_session) else { return Ok(()) };
+        let cancel = TurnCancelParams::new(session_id, &*turn_id).with_reason("lease_expired");
+        match connection.peer.call::<TurnCancel>(&cancel).await {
+            Err(error) if error.is_retryable() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Ends an executor's open turns, unless it has registered since `generation`.
     pub(super) async fn expire(&self, executor_id: &str, generation: u64) -> Result<()> {
-        if self.load_lease(executor_id).await?.1.generation > generation {
+        let sessions = self.open_sessions(executor_id).await?;
+        let (version, mut lease) = self.load_lease(executor_id).await?;
+        if lease.generation > generation {
             return Ok(());
         }
-        self.each_open_session(executor_id, |_, draft| draft.expire(executor_id, generation)).await
+        if !sessions.is_subset(&lease.abandoned) {
+            lease.abandoned.extend(sessions.iter().cloned());
+            if !self.save_lease(executor_id, version + 1, &lease).await? {
+                return Ok(());
+            }
+        }
+        let expire = |draft: &mut Draft<'_>| {
+            draft.expire(executor_id, generation);
+            Ok(())
+        };
+        for_each(sessions, |session_id| async move { self.transact(&session_id, expire).await })
+            .await
     }
 
     /// `seen` has each absent executor's lease version, and since when it has stood.
@@ -132,6 +169,15 @@ impl Hub {
         }
         Ok(())
     }
+}
+
+/// Tries every session, and gives the first failure.
+async fn for_each<F: Future<Output = Result<()>>>(
+    sessions: BTreeSet<String>,
+    step: impl Fn(String) -> F,
+) -> Result<()> {
+    let steps = stream::iter(sessions).map(step).buffer_unordered(AT_A_TIME);
+    steps.fold(Ok(()), async |all, one| all.and(one)).await
 }
 
 /// Ends the turns that a dead process, or this one's last life, left open.

@@ -192,7 +192,9 @@ impl Session {
             }
         }
         let executor = match &self.executor {
-            Some(executor) if !ledger.is_open(own_turn) => executor.clone(),
+            Some(executor) if !ledger.is_open(own_turn) || self.can_move(&ledger) => {
+                executor.clone()
+            }
             _ => self.owner_in(&ledger)?,
         };
         let mut start = start.clone();
@@ -204,7 +206,7 @@ impl Session {
     /// Whether the next turn goes to another executor than the last.
     fn can_move(&self, ledger: &Ledger) -> bool {
         let is_other = |executor: &Executor| ledger.owner.as_deref() != Some(executor.id());
-        ledger.turns.is_empty() && self.executor.as_ref().is_some_and(is_other)
+        ledger.holder().is_none() && self.executor.as_ref().is_some_and(is_other)
     }
 
     fn owner_in(&self, ledger: &Ledger) -> Result<Executor> {

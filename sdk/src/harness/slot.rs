@@ -110,7 +110,7 @@ impl Hub {
         let slot = self.slot(session_id);
         let mut cached = slot.cached.lock().await;
         let outcome = self.commit_step(&slot, &mut cached, step).await;
-        let is_at_rest = cached.as_ref().is_none_or(|(_, ledger)| ledger.turns.is_empty());
+        let is_at_rest = cached.as_ref().is_none_or(|(_, ledger)| ledger.holder().is_none());
         drop(cached);
         if is_at_rest {
             self.release(&slot);

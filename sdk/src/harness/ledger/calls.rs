@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CAME_BACK_WITHOUT, Caller, Closure, Draft, OpenTurn, Start, input_key};
+use super::{CAME_BACK_WITHOUT, Caller, Closure, Draft, OpenTurn, Standing, Start, input_key};
 use crate::harness::Record;
 use crate::protocol::types::{
     AgentCustomToolResultParams, InteractionCancelReason, InteractionResponseParams,
@@ -39,22 +39,30 @@ impl Draft<'_> {
     ) -> Result<()> {
         if self.is_owned_by(caller) {
             self.attach(caller)?;
-        } else if !self.ledger.turns.is_empty() {
+        } else if self.ledger.holder().is_some() {
             return Err(Error::refused(Code::CONFLICT, "a turn is open on another executor"));
         } else if !was_logged {
             self.ledger.owner = Some(caller.executor_id.clone());
             self.ledger.generation = caller.generation;
+            self.ledger.turns.clear();
+            self.ledger.abandoned_turn = None;
             self.ledger.unanswered_inputs.clear();
             self.ledger.expects_ended = false;
             self.begin_epoch();
         } else {
             return Err(Error::refused(Code::CONFLICT, "that turn ran on another executor"));
         }
-        if was_logged || self.ledger.is_open(&params.turn_id) {
+        if let Some(repeated) =
+            self.ledger.turns.iter_mut().find(|turn| *turn.id == *params.turn_id)
+        {
+            repeated.start.iter_mut().for_each(|start| start.standing = Standing::InDoubt);
+            return Ok(());
+        }
+        if was_logged {
             return Ok(());
         }
         if self.ledger.turns.len() >= MAX_OPEN_TURNS {
-            self.forget_starts_in_doubt();
+            self.ledger.turns.retain(|turn| turn.standing() < Some(Standing::InDoubt));
         }
         if self.ledger.turns.len() >= MAX_OPEN_TURNS {
             return Err(Error::busy("the session has too many open turns"));
@@ -67,16 +75,10 @@ impl Draft<'_> {
         let start = Start {
             input: TurnInputParams::new(input.clone(), input_id, session_id, turn_id).into(),
             follows_close: self.ledger.closure != Closure::Open,
-            is_in_doubt: false,
+            standing: Standing::Sent,
         };
         self.ledger.turns.push(OpenTurn { id: turn_id.as_str().into(), start: Some(start) });
         Ok(())
-    }
-
-    fn forget_starts_in_doubt(&mut self) {
-        self.ledger
-            .turns
-            .retain(|turn| !turn.start.as_ref().is_some_and(|start| start.is_in_doubt));
     }
 
     pub(in crate::harness) fn after_start(
@@ -104,15 +106,15 @@ impl Draft<'_> {
                 }
             }
             Err(error) if is_unknown(error) => {
-                let turn = self.ledger.turns.iter_mut().find(|turn| is_it(turn));
-                turn.and_then(|turn| turn.start.as_mut()).into_iter().for_each(|start| {
-                    start.is_in_doubt = true;
-                });
+                let unanswered = self.ledger.turns.iter_mut().filter(|turn| is_it(turn));
+                unanswered.for_each(|turn| turn.demote(Standing::InDoubt));
             }
-            // An attempt that was never sent says nothing about an earlier one.
-            Err(error) if error.kind() == ErrorKind::Offline => self.ledger.turns.retain(|turn| {
-                !is_it(turn) || turn.start.as_ref().is_none_or(|start| start.is_in_doubt)
-            }),
+            // An attempt that was not sent, or not looked at, says nothing about an earlier one.
+            Err(error) if error.is_retryable() => {
+                self.ledger
+                    .turns
+                    .retain(|turn| !is_it(turn) || turn.standing() != Some(Standing::Sent));
+            }
             _ => self.ledger.turns.retain(|turn| !is_it(turn) || turn.start.is_none()),
         }
     }

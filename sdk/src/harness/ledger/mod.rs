@@ -48,6 +48,9 @@ pub(super) struct Ledger {
     expects_ended: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub(super) session_ref: Option<Arc<str>>,
+    /// A turn that was failed for its executor's absence, and may still be running there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) abandoned_turn: Option<Arc<str>>,
     /// More than one while a turn starts before the last one's idle event has arrived.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) turns: Vec<OpenTurn>,
@@ -86,8 +89,30 @@ pub(super) struct Start {
     input: Arc<TurnInputParams>,
     /// Whether it was sent after a close, so that accepting it proves the close.
     follows_close: bool,
-    /// Whether its answer was lost.
-    is_in_doubt: bool,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Standing {
+    Sent,
+    /// Its answer was lost.
+    InDoubt,
+    /// Its executor has been gone, too. It holds the session no longer, but an event of the turn
+    /// can still prove that it was accepted.
+    Lapsed,
+}
+
+impl OpenTurn {
+    fn standing(&self) -> Option<Standing> {
+        self.start.as_ref().map(|start| start.standing)
+    }
+
+    fn demote(&mut self, standing: Standing) {
+        if let Some(start) = &mut self.start {
+            start.standing = start.standing.max(standing);
+        }
+    }
 }
 
 /// An interaction or a custom tool call that waits for the application. The log has the rest.
@@ -113,7 +138,8 @@ impl Ledger {
     }
 
     pub(super) fn holder(&self) -> Option<Arc<str>> {
-        self.owner.clone().filter(|_| !self.turns.is_empty())
+        let is_held = self.turns.iter().any(|turn| turn.standing() != Some(Standing::Lapsed));
+        self.owner.clone().filter(|_| is_held)
     }
 
     /// The latest turn that is known to have been accepted, and has not ended.
@@ -185,8 +211,9 @@ impl<'a> Draft<'a> {
             _ if caller.generation == self.ledger.generation => Ok(()),
             _ => {
                 self.ledger.generation = caller.generation;
-                let starts = self.ledger.turns.iter_mut().filter_map(|turn| turn.start.as_mut());
-                starts.for_each(|start| start.is_in_doubt = true);
+                let standing =
+                    if caller.listed_session { Standing::InDoubt } else { Standing::Lapsed };
+                self.ledger.turns.iter_mut().for_each(|turn| turn.demote(standing));
                 if !caller.listed_session {
                     self.ledger.lost_at = caller.generation;
                     self.fail_accepted_turns(CAME_BACK_WITHOUT);
@@ -201,8 +228,10 @@ impl<'a> Draft<'a> {
     pub(super) fn expire(&mut self, executor_id: &str, generation: u64) {
         let ledger = &self.ledger;
         if ledger.owner.as_deref() == Some(executor_id) && ledger.generation <= generation {
+            self.ledger.abandoned_turn =
+                ledger.running_turn().or(ledger.abandoned_turn.as_ref()).cloned();
             self.fail_accepted_turns("the executor is gone");
-            self.ledger.turns.clear();
+            self.ledger.turns.iter_mut().for_each(|turn| turn.demote(Standing::Lapsed));
         }
     }
 
@@ -229,6 +258,7 @@ impl<'a> Draft<'a> {
             return false;
         }
         self.ledger.turns.push(OpenTurn { id: turn_id.into(), start: None });
+        self.ledger.abandoned_turn = None;
         let executor_id = self.ledger.owner.as_deref().unwrap_or_default().to_owned();
         let started = StartedTurn { turn_id: turn_id.to_owned(), executor_id };
         self.append(Record::TurnStarted(started.into()), Some(key), None);
@@ -285,9 +315,8 @@ impl<'a> Draft<'a> {
 
     fn close(&mut self, reason: &str) {
         self.fail_accepted_turns("the session was closed");
-        self.ledger
-            .turns
-            .retain(|turn| turn.start.as_ref().is_some_and(|start| !start.is_in_doubt));
+        self.ledger.turns.retain(|turn| turn.standing() == Some(Standing::Sent));
+        self.ledger.abandoned_turn = None;
         self.begin_epoch();
         self.ledger.conversation += 1;
         self.ledger.closure = Closure::Closed;
