@@ -1,1 +1,31 @@
-//! Support for the end-to-end tests.
+//! What the end-to-end tests share.
+
+mod agent;
+mod network;
+mod postgres;
+mod raw_peer;
+mod store;
+
+use std::path::{Path, PathBuf};
+
+pub use agent::{FnAgent, agent, capability};
+use bma_executor_sdk::harness::{Entry, Session, Update};
+pub use network::Network;
+pub use postgres::Postgres;
+pub use raw_peer::{Platform, RawPeer};
+pub use store::{Fault, FaultyStore};
+
+/// A path in the project.
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A session's whole log as it stands.
+pub async fn log_of(session: &Session) -> Vec<Entry> {
+    let length = session.pending().await.unwrap().next_position as usize;
+    let (mut updates, mut log) = (session.subscribe(0), Vec::new());
+    while log.len() < length {
+        log.extend(updates.next().await.as_ref().and_then(Update::entry).cloned());
+    }
+    log
+}

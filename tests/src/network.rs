@@ -1,0 +1,90 @@
+//! In-process links that can be slow, cut, or silent.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bma_executor_sdk::Link;
+use bma_executor_sdk::harness::Harness;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
+use tokio::task::AbortHandle;
+
+/// The way from one executor to whichever harness is up.
+#[derive(Clone, Default)]
+pub struct Network(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    harness: Option<Harness>,
+    latency: Duration,
+    relays: Vec<AbortHandle>,
+    /// Connections numbered below this swallow what is sent on them.
+    silent_below: usize,
+    connections: usize,
+}
+
+impl Network {
+    /// Leads new connections to this harness, or refuses them.
+    pub fn route_to(&self, harness: Option<&Harness>) {
+        self.0.lock().unwrap().harness = harness.cloned();
+    }
+
+    pub fn set_latency(&self, latency: Duration) {
+        self.0.lock().unwrap().latency = latency;
+    }
+
+    pub fn cut(&self) {
+        self.0.lock().unwrap().relays.drain(..).for_each(|relay| relay.abort());
+    }
+
+    /// The present connections stay open and carry nothing, not even a close.
+    pub fn go_silent(&self) {
+        let state = &mut *self.0.lock().unwrap();
+        state.silent_below = state.connections;
+    }
+
+    pub fn link(&self) -> Link {
+        let network = self.clone();
+        Link::new(move || std::future::ready(network.connect()))
+    }
+
+    fn connect(&self) -> std::io::Result<tokio::io::DuplexStream> {
+        let state = &mut *self.0.lock().unwrap();
+        let harness = state.harness.clone().ok_or(std::io::ErrorKind::ConnectionRefused)?;
+        let ((executor_end, near), (far, harness_end)) = (duplex(1 << 16), duplex(1 << 16));
+        tokio::spawn(async move { harness.accept(harness_end).await });
+        let (network, number) = (self.clone(), state.connections);
+        let relay = tokio::spawn(async move {
+            let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
+            tokio::join!(
+                network.carry(number, from_near, to_far),
+                network.carry(number, from_far, to_near)
+            );
+        });
+        state.connections += 1;
+        state.relays.push(relay.abort_handle());
+        Ok(executor_end)
+    }
+
+    async fn carry(
+        &self,
+        number: usize,
+        mut from: impl AsyncRead + Unpin,
+        mut to: impl AsyncWrite + Unpin,
+    ) {
+        let mut bytes = Vec::with_capacity(4096);
+        let is_silent = || number < self.0.lock().unwrap().silent_below;
+        while from.read_buf(&mut bytes).await.is_ok_and(|count| count > 0) {
+            let latency = self.0.lock().unwrap().latency;
+            if !latency.is_zero() {
+                tokio::time::sleep(latency).await;
+            }
+            if !is_silent() && to.write_all(&bytes).await.is_err() {
+                break;
+            }
+            bytes.clear();
+        }
+        if !is_silent() {
+            let _ = to.shutdown().await;
+        }
+    }
+}

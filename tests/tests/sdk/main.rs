@@ -1,0 +1,16 @@
+//! The sdk through its public API. All but `transports` run on paused time and in-process links.
+
+mod connection;
+mod delivery;
+mod guards;
+mod hosting;
+mod kit;
+mod simulation;
+mod transports;
+mod turns;
+
+use std::time::Duration;
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
