@@ -58,7 +58,8 @@ fn terminate_tls(listener: TcpListener, to_port: u16) -> String {
     let key = made.signing_key.serialize_der().try_into().unwrap();
     #[allow(deprecated, reason = "it is the provider that the sdk builds")]
     let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
-    let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.unwrap().with_no_client_auth();
     let config = config.with_single_cert(vec![made.cert.der().clone()], key).unwrap();
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));

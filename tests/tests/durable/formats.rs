@@ -1,0 +1,144 @@
+//! The files: what every release must open, and what none may touch.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use bma_executor_sdk::executor::Client;
+use bma_executor_sdk::harness::store::{MemoryStore, SqliteStore, check_conformance};
+use bma_executor_sdk::harness::{AgentPlatform, Harness, Record, UserMessage};
+use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
+use bma_executor_sdk::{ErrorKind, Result};
+use bma_tests::{agent, capability, log_of, project};
+use sqlx::{ConnectOptions, Connection};
+
+use crate::{in_time, message};
+
+fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
+    std::fs::copy(project("tests/fixtures").join(name), folder.join(name)).unwrap();
+    folder.join(name)
+}
+
+/// Each store's fixture holds a closed conversation, and a turn that waits for an approval.
+pub(crate) async fn check_fixture_store(platform: impl AgentPlatform) {
+    let session = Harness::new(platform).session("s");
+    let log = log_of(&session).await;
+    assert_eq!(log.len(), 22);
+    assert!(!log.iter().any(|entry| matches!(entry.record, Record::Unreadable { .. })));
+    assert_eq!(log.iter().find_map(message).unwrap(), "é\0😀");
+    let pending = session.pending().await.unwrap();
+    assert_eq!(pending.turn_id.as_deref(), Some("t2"));
+    assert_eq!(pending.interactions[0].tool_name.as_deref(), Some("bash"));
+}
+
+#[tokio::test]
+async fn format_1_of_both_files_opens_and_finishes_its_turn() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let store = SqliteStore::open(copy_fixture("store-1.sqlite", folder.path())).await?;
+    check_fixture_store(store.clone()).await;
+
+    let harness = Harness::new(store);
+    let mut updates = harness.session("s").subscribe(22);
+    let client = Client::over(harness.pair("fixture"))
+        .outbox_file(copy_fixture("outbox-1.sqlite", folder.path()));
+    tokio::spawn(
+        client.serve_agent(agent(|_| async { panic!("it ran again") }), capability()).run(),
+    );
+    let mut said = Vec::new();
+    let outcome = loop {
+        let entry = in_time(updates.next()).await.unwrap().entry().unwrap().clone();
+        said.extend(message(&entry));
+        if let Some(outcome) = entry.turn_outcome() {
+            break outcome.clone();
+        }
+    };
+    assert_eq!(
+        (said, outcome),
+        (vec!["expired".to_owned(), "unacked é\0".to_owned()], TurnOutcome::Failed)
+    );
+    let input = serde_json::from_str(r#"[{"type": "text", "text": "again"}]"#).unwrap();
+    let repeated = harness
+        .executor("fixture")
+        .start_turn(TurnStartParams::new(input, "i2", "s", "t2"))
+        .await?;
+    assert_eq!(repeated.effective.model.as_deref(), Some("scripted"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_sqlite_store_conforms() {
+    let folder = tempfile::tempdir().unwrap();
+    check_conformance(&SqliteStore::open(folder.path().join("a b?é#.db")).await.unwrap())
+        .await
+        .unwrap();
+    assert!(folder.path().join("a b?é#.db").exists());
+}
+
+#[tokio::test]
+async fn files_are_private_and_hold_no_credential() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let store = SqliteStore::open(folder.path().join("store")).await?;
+    let harness = Harness::builder(store).token("hunter2", "e").build()?;
+    let client = Client::direct(harness.listen("127.0.0.1:0").await?, "hunter2").proxy(None);
+    let client = client.outbox_file(folder.path().join("outbox"));
+    tokio::spawn(client.serve_agent(agent(|_| std::future::pending()), capability()).run());
+    let metadata = BTreeMap::from([("model_token".to_owned(), "hunter2".to_owned())]);
+    let session = in_time(harness.wait_for("e")).await?.session("s");
+    session.send(UserMessage::from("plain to see").with_metadata(metadata)).await?;
+
+    let mut everything = String::new();
+    for file in std::fs::read_dir(folder.path()).unwrap().map(Result::unwrap) {
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600, "{file:?}");
+        everything += &String::from_utf8_lossy(&std::fs::read(file.path()).unwrap());
+    }
+    assert!(everything.contains("plain to see") && !everything.contains("hunter2"));
+    Ok(())
+}
+
+async fn alter(path: &Path, sql: &'static str) {
+    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(path).create_if_missing(true);
+    let mut connection = options.connect().await.unwrap();
+    sqlx::raw_sql(sql).execute(&mut connection).await.unwrap();
+    connection.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_newer_a_damaged_or_a_foreign_file_is_refused_by_name_and_left_untouched() {
+    for (own, other) in
+        [("store-1.sqlite", "outbox-1.sqlite"), ("outbox-1.sqlite", "store-1.sqlite")]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        let mut bytes = std::fs::read(copy_fixture(own, folder.path())).unwrap();
+        alter(&at(own), "PRAGMA user_version = 99").await;
+        alter(&at("theirs"), "CREATE TABLE recipes (name TEXT)").await;
+        std::fs::write(at("text"), "A shopping list, and no database at all.").unwrap();
+        std::fs::write(at("cut"), &bytes[..bytes.len() - 4096]).unwrap();
+        bytes[8192..8300].fill(0xff);
+        std::fs::write(at("scribbled"), bytes).unwrap();
+        for (path, cause) in [
+            (at(own), "format 99 is newer"),
+            (copy_fixture(other, folder.path()), "a database of something else"),
+            (at("theirs"), "a database of something else"),
+            (at("text"), "is no database"),
+            (at("cut"), "damaged"),
+            (at("scribbled"), "damaged"),
+            (at("missing/file"), "No such file"),
+        ] {
+            let before = std::fs::read(&path).ok();
+            let link = Harness::new(MemoryStore::new()).pair("e");
+            let error = match own.starts_with("store") {
+                true => SqliteStore::open(&path).await.unwrap_err(),
+                false => {
+                    Client::over(link).outbox_file(&path).run_until(async {}).await.unwrap_err()
+                }
+            };
+            let text = error.to_string();
+            assert!(text.contains(cause) && text.contains(path.to_str().unwrap()), "{text}");
+            assert!(
+                error.kind() == ErrorKind::Storage && std::fs::read(&path).ok() == before,
+                "{text}"
+            );
+        }
+    }
+}
