@@ -1,0 +1,74 @@
+//! The lasting stores with 32 sessions, against one synced commit for each event.
+
+use std::time::Instant;
+
+use bma_executor_sdk::harness::store::{MemoryStore, PostgresStore, SqliteStore};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use sqlx::{ConnectOptions, Connection, PgConnection};
+
+use crate::Result;
+use crate::ours::{Load, event_rate};
+use crate::threads::block_on;
+
+const COMMITS: u32 = 1000;
+const ROW: &[u8] = &[b'x'; 450];
+
+fn load() -> Load {
+    Load::new(32, 300)
+}
+
+/// Under `target`, since the system's temporary folder may be in memory.
+fn folder() -> Result<tempfile::TempDir> {
+    Ok(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?)
+}
+
+pub(crate) fn outbox_file() -> Result<[f64; 1]> {
+    let folder = folder()?;
+    let load = Load { outbox: Some(folder.path().join("outbox")), ..load() };
+    Ok([event_rate(async { Ok(MemoryStore::new()) }, &load)?])
+}
+
+pub(crate) fn sqlite_store() -> Result<[f64; 1]> {
+    let folder = folder()?;
+    let path = folder.path().join("store");
+    Ok([event_rate(async { Ok(SqliteStore::open(path).await?) }, &load())?])
+}
+
+pub(crate) fn postgres_store(url: &str) -> Result<[f64; 1]> {
+    let url = url.to_owned();
+    Ok([event_rate(async move { Ok(PostgresStore::connect(&url).await?) }, &load())?])
+}
+
+async fn commit_rate(mut commit: impl AsyncFnMut() -> sqlx::Result<()>) -> Result<[f64; 1]> {
+    let began = Instant::now();
+    for _ in 0..COMMITS {
+        commit().await?;
+    }
+    Ok([f64::from(COMMITS) / began.elapsed().as_secs_f64()])
+}
+
+pub(crate) fn sqlite_baseline() -> Result<[f64; 1]> {
+    let folder = folder()?;
+    let options = SqliteConnectOptions::new()
+        .filename(folder.path().join("baseline"))
+        .create_if_missing(true)
+        .journal_mode(SqliteJournalMode::Wal)
+        .synchronous(SqliteSynchronous::Full);
+    block_on(async {
+        let mut connection = options.connect().await?;
+        sqlx::query("CREATE TABLE events (json BLOB)").execute(&mut connection).await?;
+        let insert = || sqlx::query("INSERT INTO events VALUES (?)").bind(ROW);
+        commit_rate(async || insert().execute(&mut connection).await.map(drop)).await
+    })
+}
+
+pub(crate) fn postgres_baseline(url: &str) -> Result<[f64; 1]> {
+    block_on(async {
+        let mut connection = PgConnection::connect(url).await?;
+        sqlx::query("CREATE TABLE IF NOT EXISTS baseline (json bytea)")
+            .execute(&mut connection)
+            .await?;
+        let insert = || sqlx::query("INSERT INTO baseline VALUES ($1)").bind(ROW);
+        commit_rate(async || insert().execute(&mut connection).await.map(drop)).await
+    })
+}

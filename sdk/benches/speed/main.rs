@@ -1,0 +1,113 @@
+//! Ours beside its baseline, from one run: `cargo bench --bench speed [-- WORD]`, where `WORD` picks
+//! the measures by name. docs/speed.md has the method. Memory is read from Linux's `/proc`.
+
+mod bare;
+mod disk;
+mod footprint;
+mod ours;
+mod threads;
+
+use std::time::Duration;
+
+use bma_executor_sdk::harness::store::MemoryStore;
+use ours::Load;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const ROUNDS: usize = 9;
+const TEXT_BYTES: usize = 200;
+
+fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+}
+
+/// Runs both in turn, round after round, and prints the medians of each of their figures.
+fn compare<const N: usize>(
+    rows: [(&str, &str); N],
+    ours: impl Fn() -> Result<[f64; N]>,
+    baseline: impl Fn() -> Result<[f64; N]>,
+) -> Result<()> {
+    let wanted = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
+    if !rows.iter().any(|(name, _)| name.contains(&wanted)) {
+        return Ok(());
+    }
+    let rounds = (0..ROUNDS).map(|_| Ok((ours()?, baseline()?))).collect::<Result<Vec<_>>>()?;
+    for (at, (name, target)) in rows.into_iter().enumerate() {
+        let (ours, baseline) =
+            rounds.iter().map(|(ours, baseline)| (ours[at], baseline[at])).unzip();
+        let (ours, baseline) = (percentile(ours, 0.5), percentile(baseline, 0.5));
+        println!("| {name} | {ours:.1} | {baseline:.1} | {:.2} | {target} |", ours / baseline);
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    if let Ok(role) = std::env::var(footprint::ROLE) {
+        return footprint::play(&role);
+    }
+    let in_memory = |load: Load| Ok([ours::event_rate(async { Ok(MemoryStore::new()) }, &load)?]);
+    let spread = |times: Vec<f64>| [percentile(times.clone(), 0.5), percentile(times, 0.99)];
+    println!("| Measure | Ours | Baseline | Ratio | Target |\n|---|--:|--:|--:|---|");
+    compare(
+        [("Acked events/s, 1 session", "0.8 or more")],
+        || in_memory(Load::new(1, 10_000)),
+        || Ok([bare::round_trip_rate(1, 10_000)?]),
+    )?;
+    compare(
+        [("Acked events/s, 32 sessions", "0.5 or more")],
+        || in_memory(Load::new(32, 3000)),
+        || Ok([bare::round_trip_rate(32, 32 * 3000)?]),
+    )?;
+    let far = Load { round_trip: Duration::from_millis(50), ..Load::new(1, 20) };
+    compare(
+        [("Events/s at 50 ms round trip, window 8 against window 1", "5 or more")],
+        || in_memory(Load { window: 8, events: 160, ..far.clone() }),
+        || in_memory(far.clone()),
+    )?;
+    compare(
+        [
+            ("Delta to subscriber, median µs", "2 or less"),
+            ("Delta to subscriber, 99th percentile µs", "2 or less"),
+        ],
+        || ours::delta_times(5000).map(spread),
+        || bare::one_way_times(5000).map(spread),
+    )?;
+    compare(
+        [("Events/s to the outbox file", "8 or more")],
+        disk::outbox_file,
+        disk::sqlite_baseline,
+    )?;
+    compare(
+        [("Events/s to the SQLite store", "8 or more")],
+        disk::sqlite_store,
+        disk::sqlite_baseline,
+    )?;
+    match std::env::var("BMA_BENCH_POSTGRES") {
+        Ok(url) => compare(
+            [("Events/s to the PostgreSQL store", "8 or more")],
+            || disk::postgres_store(&url),
+            || disk::postgres_baseline(&url),
+        )?,
+        Err(_) => {
+            eprintln!("left out PostgreSQL: set BMA_BENCH_POSTGRES to a scratch database's URL")
+        }
+    }
+    compare(
+        [
+            ("Connected agent, resident MiB", "12 MiB or less"),
+            ("Bytes per idle session, of 10,000 against 1,000", "2 KiB, and 1.3, or less"),
+            ("µs per session, of 10,000 against 1,000", "1.3 or less"),
+        ],
+        || footprint::sessions(10_000),
+        || footprint::sessions(1000),
+    )?;
+    compare(
+        [
+            ("KiB per executor, of 1,000 against 100", "1.3 or less"),
+            ("µs per executor, of 1,000 against 100", "1.3 or less"),
+        ],
+        || footprint::executors(1000),
+        || footprint::executors(100),
+    )
+}

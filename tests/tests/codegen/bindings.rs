@@ -1,0 +1,176 @@
+//! Our examples, against the schemas and through the generated types.
+
+use bma_executor_sdk::protocol::capability::Capability;
+use bma_executor_sdk::protocol::methods::{self, Direction, Method};
+use bma_executor_sdk::protocol::stubs::{ExecutorHandler, Refusal, dispatch_to_executor};
+use bma_executor_sdk::protocol::types::{
+    AgentEvent, Capabilities, ExecutorTokenRefreshParams, TurnCancelParams, TurnCancelResult,
+    TurnOutcome,
+};
+use bma_executor_sdk::protocol::{ToExecutor, ToHarness};
+use bma_tests::project;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::contract::{Contract, OURS, read_json};
+
+fn example(file: &str) -> Value {
+    read_json(&project(OURS).join("examples").join(file))
+}
+
+fn round_trip<T: Serialize + DeserializeOwned>(value: &Value) -> T {
+    let typed: T =
+        serde_json::from_str(&value.to_string()).unwrap_or_else(|error| panic!("{error}: {value}"));
+    assert_eq!(serde_json::to_value(&typed).unwrap(), *value);
+    typed
+}
+
+/// A validator for `schema`, with every definition of the contract in one document.
+fn validator(contract: &Contract, schema: &Value) -> jsonschema::Validator {
+    fn localise(value: &mut Value) {
+        match value {
+            Value::Object(members) => members.values_mut().for_each(localise),
+            Value::Array(items) => items.iter_mut().for_each(localise),
+            Value::String(text) if text.contains(".json#/") => {
+                drop(text.drain(..text.find('#').unwrap()))
+            }
+            _ => {}
+        }
+    }
+    let files =
+        contract.0.as_object().unwrap().values().filter_map(|file| file["$defs"].as_object());
+    let mut whole = json!({"allOf": [schema], "$defs": files.flatten().map(|(k, v)| (k.clone(), v.clone())).collect::<Map<_, _>>()});
+    localise(&mut whole);
+    jsonschema::draft202012::new(&whole).unwrap()
+}
+
+fn check_result<M: Method>(result: &Value) {
+    round_trip::<M::Result>(result);
+}
+
+#[test]
+fn every_method_has_a_valid_example_that_survives_the_bindings() {
+    let (contract, examples) = (Contract::ours(), example("methods.json"));
+    let declared = contract.0["catalog"]["methods"].as_array().unwrap();
+    assert_eq!(
+        (declared.len(), examples.as_object().unwrap().len()),
+        (methods::TABLE.len(), declared.len())
+    );
+    for method in declared {
+        let name = method["name"].as_str().unwrap();
+        let (params, example) = (method["params"].as_array().unwrap(), &examples[name]);
+        let schemas = params
+            .iter()
+            .map(|param| (param["name"].as_str().unwrap().into(), param["schema"].clone()));
+        let required =
+            params.iter().filter(|param| param["required"] == true).map(|param| &param["name"]);
+        let schema = json!({"type": "object", "properties": schemas.collect::<Map<_, _>>(),
+            "required": required.collect::<Vec<_>>(), "additionalProperties": false});
+        let check = validator(&contract, &schema);
+        check.validate(&example["params"]).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert!(!check.is_valid(&json!({"unheard_of": 1})));
+
+        let mut message = json!({"method": name, "params": example["params"]});
+        message["params"]["added_later"] = json!([null, {}]);
+        match methods::find(name).unwrap().direction {
+            Direction::ToHarness => drop(round_trip::<ToHarness>(&message)),
+            _ => drop(round_trip::<ToExecutor>(&message)),
+        }
+        if method["x-bma-kind"] == "request" {
+            let check = validator(&contract, &method["result"]["schema"]);
+            check.validate(&example["result"]).unwrap_or_else(|error| panic!("{name}: {error}"));
+        }
+    }
+}
+
+#[test]
+fn every_result_survives_the_bindings() {
+    let mut examples = example("methods.json").as_object().unwrap().clone();
+    macro_rules! check {
+        ($($marker:ident)*) => {
+            $(check_result::<methods::$marker>(&examples.remove(methods::$marker::NAME).unwrap()["result"]);)*
+        };
+    }
+    check! {
+        AgentCustomToolResult DesktopAttach DesktopWallpaper ExecutorCapabilitiesUpdate
+        ExecutorClose ExecutorDrain ExecutorHeartbeat ExecutorRegister ExecutorTokenRefresh
+        FsMount FsUnmount InteractionCancel InteractionRequest InteractionResponse
+        ModelTokenRefresh ProcessInterrupt ProcessList ProcessRead ProcessStart ProcessStatus
+        ProcessTerminate ProcessWrite ScreenStart ScreenStop SessionAssign SessionClose
+        SessionCompact SessionCompactCancel SessionEnded SessionEvent SessionEventDelta
+        SessionHistory SessionReady SessionStatus SessionStop SessionFilesFlush SkillInstall
+        TerminalAttach TerminalClose TerminalOpen ToolCall ToolCancel ToolProgress ToolResult
+        ToolsTokenRefresh TurnCancel TurnInput TurnStart WorkingLogAppend WorkingLogRead
+        WorkspaceBackup
+    }
+    assert!(examples.is_empty(), "not listed above: {:?}", examples.keys());
+}
+
+#[test]
+fn every_agent_event_is_valid_and_decodes_as_its_own_variant() {
+    let check = validator(&Contract::ours(), &json!({"$ref": "#/$defs/AgentEvent"}));
+    let mut tags = Vec::new();
+    for event in example("events.json").as_array().unwrap() {
+        check.validate(event).unwrap();
+        let typed = round_trip::<AgentEvent>(event);
+        assert_eq!(event["type"], typed.tag());
+        assert!(!format!("{typed:?}").contains("Unknown"), "{typed:?}");
+        tags.push(typed.tag().to_owned());
+    }
+    tags.sort();
+    tags.dedup();
+    assert_eq!(tags, AgentEvent::known_tags());
+}
+
+#[test]
+fn what_is_unknown_is_kept_and_a_known_tag_with_a_bad_body_is_not() {
+    let event = round_trip::<AgentEvent>(&json!({"type": "agent.dream", "of": ["sheep"]}));
+    assert_eq!((event.tag(), event.member("of")), ("agent.dream", Some(json!(["sheep"]))));
+    assert_eq!(round_trip::<TurnOutcome>(&json!("paused")).as_str(), "paused");
+    assert!(
+        serde_json::from_value::<AgentEvent>(json!({"type": "agent.message", "content": 7}))
+            .is_err()
+    );
+    assert!(!format!("{:?}", ExecutorTokenRefreshParams::new("hunter2")).contains("hunter2"));
+}
+
+#[test]
+fn a_capability_is_granted_by_true_or_by_an_object_that_is_not_disabled() {
+    for (declared, capability, is_granted) in [
+        (json!({}), Capability::AGENT, false),
+        (json!({"agent": {"enabled": false}}), Capability::AGENT, false),
+        (json!({"agent": {"enabled": true}}), Capability::AGENT, true),
+        (json!({"display": true}), Capability::DISPLAY, true),
+        (json!({"display": true}), Capability::DISPLAY_DESKTOP, false),
+        (json!({"display": {"desktop": true}}), Capability::DISPLAY_DESKTOP, true),
+    ] {
+        assert_eq!(
+            capability.is_granted_by(&round_trip::<Capabilities>(&declared)),
+            is_granted,
+            "{declared}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_handler_serves_what_it_overrides_and_refuses_the_rest() {
+    struct Cancels;
+    impl ExecutorHandler for Cancels {
+        type Error = Refusal;
+        async fn handle_turn_cancel(
+            &self,
+            params: TurnCancelParams,
+        ) -> Result<TurnCancelResult, Refusal> {
+            Ok(TurnCancelResult::new(params.turn_id == "t"))
+        }
+    }
+    let ids = r#"{"session_id": "s", "turn_id": "t"}"#;
+    let served = dispatch_to_executor(&Cancels, "turn.cancel", ids).await;
+    assert_eq!(served.unwrap().unwrap(), r#"{"canceled":true}"#);
+    for (method, params, code) in
+        [("turn.cancel", "{}", -32602), ("process.list", ids, -32012), ("x", ids, -32601)]
+    {
+        assert_eq!(dispatch_to_executor(&Cancels, method, params).await.unwrap_err().code, code);
+    }
+}
