@@ -5,12 +5,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, QueryBuilder, Sqlite, SqliteConnection};
 
 use crate::{Error, ErrorKind, Result};
 
 /// Long enough for a process that was just killed to let go of the file.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Keeps a statement below SQLite's limit on bound values.
+pub(crate) const ROWS_PER_STATEMENT: usize = 1024;
 const SQLITE_BUSY: i32 = 5;
 const SQLITE_CORRUPT: i32 = 11;
 const SQLITE_NOTADB: i32 = 26;
@@ -22,6 +24,8 @@ pub(crate) struct Format {
     pub(crate) migrations: &'static [&'static str],
     /// Run before the file is first read.
     pub(crate) locking: &'static str,
+    /// Run once the file is known to be ours.
+    pub(crate) vacuum: &'static str,
 }
 
 pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
@@ -75,10 +79,12 @@ impl Format {
         if verdict != "ok" {
             return Ok(Some(format!("it is damaged: {verdict}")));
         }
-        let durability = "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; \
-                          PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; \
-                          PRAGMA journal_size_limit = 4194304";
-        sqlx::raw_sql(durability).execute(&mut *connection).await?;
+        // The journal's limit is above its usual 4 MB, since syncing a file that grows costs double.
+        let settings =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+                        PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8000000";
+        sqlx::raw_sql(self.vacuum).execute(&mut *connection).await?;
+        sqlx::raw_sql(settings).execute(&mut *connection).await?;
 
         let mut change = connection.begin_with("BEGIN IMMEDIATE").await?;
         let (_, version, _): (i32, u32, u32) =
@@ -91,6 +97,19 @@ impl Format {
         }
         change.commit().await.map(|()| None)
     }
+}
+
+/// Ends a script that opens a transaction, and runs it in one trip to the connection's thread.
+pub(crate) async fn commit_script(
+    connection: &mut SqliteConnection,
+    mut script: QueryBuilder<Sqlite>,
+) -> sqlx::Result<()> {
+    let written = script.push("COMMIT").build().execute(&mut *connection).await;
+    if written.is_err() {
+        // After some errors SQLite has rolled back already, and this one fails.
+        let _ = sqlx::query("ROLLBACK").execute(connection).await;
+    }
+    written.map(drop)
 }
 
 fn explain(error: &sqlx::Error) -> String {

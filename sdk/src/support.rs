@@ -22,11 +22,13 @@ pub(crate) fn new_id(prefix: &str) -> String {
     // Each `RandomState` is keyed by the operating system's randomness.
     static PROCESS: LazyLock<String> = LazyLock::new(|| {
         let keys = RandomState::new();
-        format!("{:016x}{:08x}", keys.hash_one(0), keys.hash_one(1) as u32)
+        format!("{:016x}{:04x}", keys.hash_one(0), keys.hash_one(1) as u16)
     });
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    let mut digits = itoa::Buffer::new();
-    [prefix, "_", &PROCESS, digits.format(COUNT.fetch_add(1, Ordering::Relaxed))].concat()
+    // Of one length for long, so that ids made together sit together in a store's index.
+    static COUNT: AtomicU64 = AtomicU64::new(100_000_000);
+
+    let count = COUNT.fetch_add(1, Ordering::Relaxed);
+    [prefix, "_", &PROCESS, itoa::Buffer::new().format(count)].concat()
 }
 
 /// No code of a user runs under these locks, so a poisoned one still holds whole data.

@@ -10,11 +10,11 @@ use crate::Result;
 use crate::ours::{Load, event_rate};
 use crate::threads::block_on;
 
-const COMMITS: u32 = 1000;
+const COMMITS: u32 = 2000;
 const ROW: &[u8] = &[b'x'; 450];
 
 fn load() -> Load {
-    Load::new(32, 300)
+    Load::new(32, 600)
 }
 
 /// Under `target`, since the system's temporary folder may be in memory.

@@ -31,16 +31,16 @@ struct EventParams<'a> {
 }
 
 impl Shared {
-    /// Queues an event whatever the outbox holds, and gives its serial.
+    /// Queues an event whatever the outbox holds. Gives its serial, and whether the window is full.
     pub(super) fn enqueue(
         self: &Arc<Self>,
         state: &mut State,
         (session_id, turn_id): (&Arc<str>, &Arc<str>),
         id: String,
         body: Box<RawValue>,
-    ) -> i64 {
+    ) -> (i64, bool) {
         let serial = state.next_serial();
-        let Some(session) = state.sessions.get_mut(session_id) else { return serial };
+        let Some(session) = state.sessions.get_mut(session_id) else { return (serial, false) };
         let event = Event {
             serial,
             commit: state.journal.next_commit,
@@ -54,11 +54,11 @@ impl Shared {
         state.outbox_bytes += event.weight();
         state.stats.queued += 1;
         session.outbox.push(event);
-        // Behind a full window there is nothing to send until an answer comes.
-        if session.outbox.events().len() <= state.limits.event_window {
+        let is_backlog = session.outbox.events().len() > state.limits.event_window;
+        if !is_backlog {
             self.pump(state, session_id);
         }
-        serial
+        (serial, is_backlog)
     }
 
     /// Sends what the session's window allows.

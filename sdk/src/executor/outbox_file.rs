@@ -14,7 +14,7 @@ use super::session::{PastTurn, Session};
 use super::state::{Shared, State};
 use crate::events::{error_event, idle_event, to_raw};
 use crate::protocol::types::{AgentErrorCode, StopReasonType, TurnOutcome};
-use crate::sqlite::Format;
+use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script};
 use crate::support::{Backoff, OwnedTask, new_id};
 use crate::{Error, ErrorKind, Result};
 
@@ -23,9 +23,8 @@ const FORMAT: Format = Format {
     application_id: i32::from_be_bytes(*b"BMAo"),
     migrations: &["CREATE TABLE records (key INTEGER PRIMARY KEY, json TEXT NOT NULL) STRICT"],
     locking: "PRAGMA locking_mode = EXCLUSIVE",
+    vacuum: "PRAGMA auto_vacuum = FULL",
 };
-/// Keeps a statement below SQLite's limit on bound values.
-const ROWS_PER_STATEMENT: usize = 1024;
 
 /// The task that writes the file. Dropping it is as a crash.
 pub(super) struct OutboxFile {
@@ -197,27 +196,14 @@ async fn write(
         changes.iter().filter(|(_, json)| json.is_none()).map(|(key, _)| key).collect();
     let put: Vec<_> =
         changes.iter().filter_map(|(key, json)| Some((key, json.as_deref()?))).collect();
-    let written = async {
-        sqlx::query("BEGIN IMMEDIATE").execute(&mut *connection).await?;
-        if !deleted.is_empty() {
-            sqlx::query("DELETE FROM records WHERE key IN (SELECT value FROM json_each(?))")
-                .bind(to_raw(&deleted).get())
-                .execute(&mut *connection)
-                .await?;
-        }
-        for rows in put.chunks(ROWS_PER_STATEMENT) {
-            let mut insert = QueryBuilder::new("REPLACE INTO records ");
-            insert.push_values(rows, |mut row, (key, json)| {
-                row.push_bind(**key).push_bind(*json);
-            });
-            insert.build().execute(&mut *connection).await?;
-        }
-        sqlx::query("COMMIT").execute(&mut *connection).await.map(drop)
+    let mut script = QueryBuilder::new("BEGIN IMMEDIATE;");
+    script.push("DELETE FROM records WHERE key IN (SELECT value FROM json_each(");
+    script.push_bind(to_raw(&deleted).get()).push("));");
+    for rows in put.chunks(ROWS_PER_STATEMENT) {
+        script.push("REPLACE INTO records ").push_values(rows, |mut row, (key, json)| {
+            row.push_bind(**key).push_bind(*json);
+        });
+        script.push(";");
     }
-    .await;
-    if written.is_err() {
-        // After some errors SQLite has rolled back already, which sqlx's transactions lose track of.
-        let _ = sqlx::query("ROLLBACK").execute(connection).await;
-    }
-    written
+    commit_script(connection, script).await
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serde_json::value::RawValue;
@@ -35,6 +36,8 @@ pub(super) struct Inner {
     params: Arc<TurnStartParams>,
     progress: watch::Sender<Progress>,
     outbox_emptied: Notify,
+    /// Whether the last event had to queue behind a full window.
+    has_backlog: AtomicBool,
     pub(super) input_arrived: Notify,
     state: Mutex<Option<Box<dyn Any + Send>>>,
     pub(super) credentials: tokio::sync::Mutex<Option<Box<Cache>>>,
@@ -179,7 +182,11 @@ impl Turn {
     /// Empties `unqueued` at the moment that it queues or refuses the event.
     pub(super) async fn emit_from(&self, unqueued: &mut Option<Unqueued>) -> Result<()> {
         // A loop of emits never waits otherwise, and would starve the connection's task.
-        tokio::task::consume_budget().await;
+        if self.0.has_backlog.load(Ordering::Relaxed) {
+            tokio::task::yield_now().await;
+        } else {
+            tokio::task::consume_budget().await;
+        }
         let shared = &self.0.shared;
         let durable = loop {
             let (room, emptied, ended) = {
@@ -190,7 +197,10 @@ impl Turn {
                 if self.may_queue(state, size).inspect_err(|_| *unqueued = None)?
                     && let Some((id, body)) = unqueued.take()
                 {
-                    let serial = shared.enqueue(state, self.ids(), id, body);
+                    let (serial, is_backlog) = shared.enqueue(state, self.ids(), id, body);
+                    self.0
+                        .has_backlog
+                        .store(is_backlog && state.journal.writer.is_none(), Ordering::Relaxed);
                     break state.journal.durable(Some((&self.0.session_id, serial)));
                 }
                 let progress = self.0.progress.subscribe();
@@ -307,6 +317,7 @@ impl Turn {
             params,
             progress: watch::Sender::default(),
             outbox_emptied: Notify::new(),
+            has_backlog: AtomicBool::new(false),
             input_arrived: Notify::new(),
             state: Mutex::new(None),
             credentials: tokio::sync::Mutex::new(None),

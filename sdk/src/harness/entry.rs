@@ -100,6 +100,23 @@ impl Entry {
     }
 }
 
+/// An event from the wire, with its entry made ahead, since nearly each is stored as it came.
+pub(super) struct Received {
+    pub(super) stored: Arc<StoredEvent>,
+    pub(super) json: Arc<str>,
+}
+
+impl Received {
+    pub(super) fn new(stored: StoredEvent, params: &str) -> Self {
+        let stored = Arc::new(stored);
+        Self { json: Record::Event(stored.clone()).to_json(Some(params)), stored }
+    }
+
+    pub(super) fn params(&self) -> Option<&str> {
+        self.json.split_once(':')?.1.strip_suffix('}')
+    }
+}
+
 /// Writes each kind's stored name once, for both directions.
 macro_rules! stored_names {
     ($($variant:ident = $name:literal,)*) => {

@@ -10,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, Registering, millis};
+use super::entry::Received;
 use super::hub::{Hub, run_in_order};
 use super::{Executor, StoredEvent};
 use crate::protocol::methods::{self as m, Method};
@@ -88,6 +89,15 @@ impl Requests {
         }
     }
 
+    fn make_room(&self, params: &str, reply: Reply) -> Option<(Reply, OwnedSemaphorePermit)> {
+        let room = reserve(&self.request_bytes, params.len());
+        let Some(room) = room.filter(|_| self.peer.unanswered() <= MAX_IN_FLIGHT) else {
+            reply.fail(&Error::busy("too many requests in flight"));
+            return None;
+        };
+        Some((reply, room))
+    }
+
     fn register(&mut self, params: &str, reply: Reply) {
         let params = match (&self.stage, decode(params)) {
             (Stage::New(_), Ok(params)) => params,
@@ -131,10 +141,7 @@ impl Inbound for Requests {
         if method == m::ExecutorHeartbeat::NAME {
             return reply.send(decode(params).map(|params| served.heartbeat(&params)));
         }
-        let room = reserve(&self.request_bytes, params.len());
-        let Some(room) = room.filter(|_| self.peer.unanswered() <= MAX_IN_FLIGHT) else {
-            return reply.fail(&Error::busy("too many requests in flight"));
-        };
+        let Some((reply, room)) = self.make_room(params, reply) else { return };
         let routes = &self.hub.routes;
         if routes.serves(method) && (method != m::SessionEvent::NAME || !has_event_id(params)) {
             if method == m::SessionEnded::NAME {
@@ -144,9 +151,14 @@ impl Inbound for Requests {
             }
             return routes.spawn((method, params), served.executor(), Some(reply), room);
         }
+        if method == m::SessionEvent::NAME {
+            return match Received::event(params) {
+                Ok(event) => answer(reply, room, served.event(event)),
+                Err(error) => reply.fail(&error),
+            };
+        }
         let params = params.to_owned();
         match method {
-            m::SessionEvent::NAME => answer(reply, room, served.event(params)),
             m::InteractionRequest::NAME => answer(reply, room, served.open_interaction(params)),
             m::InteractionCancel::NAME => answer(reply, room, served.cancel_interaction(params)),
             m::SessionEnded::NAME => answer(reply, room, served.session_ended(params)),
@@ -154,6 +166,22 @@ impl Inbound for Requests {
             m::ExecutorTokenRefresh::NAME => answer(reply, room, served.refresh_token(params)),
             _ => reply.fail(&Refusal::unserved_by_harness(method).into()),
         }
+    }
+
+    fn unread_request(
+        &mut self,
+        method: &str,
+        params: &str,
+        reply: impl FnOnce() -> Reply,
+    ) -> bool {
+        let Some(served) = self.served().filter(|_| method == m::SessionEvent::NAME) else {
+            return false;
+        };
+        let Ok(event) = Received::event(params) else { return false };
+        if let Some((reply, room)) = self.make_room(params, reply()) {
+            answer(reply, room, served.event(event));
+        }
+        true
     }
 
     fn notification(&mut self, method: &str, params: &str) {
@@ -223,6 +251,19 @@ fn require_ids<const N: usize>(ids: [&str; N]) -> Result<()> {
     }
 }
 
+impl Received {
+    fn event(params: &str) -> Result<Self> {
+        let mut stored: StoredEvent = decode(params)?;
+        stored.idempotency_key.take_if(|key| key.is_empty());
+        require_ids([&stored.session_id, &stored.turn_id, &stored.event_id])?;
+        let key_bytes = stored.idempotency_key.as_ref().map_or(0, String::len);
+        require(key_bytes <= 800, "idempotency_key has at most 200 characters")?;
+        require(stored.sequence >= Some(1), "sequence starts at 1")?;
+        require(AgentEvent::known_tags().contains(&stored.event.tag()), "that is no agent event")?;
+        Ok(Self::new(stored, params))
+    }
+}
+
 impl Served {
     fn executor(&self) -> Executor {
         Executor::new(&self.hub, &self.connection.executor_id)
@@ -234,20 +275,11 @@ impl Served {
         ExecutorHeartbeatResult::new(is_draining, lease, timestamp_in(Duration::ZERO))
     }
 
-    async fn event(self: Arc<Self>, received: String) -> Result<SessionEventResult> {
-        let mut stored: StoredEvent = decode(&received)?;
-        stored.idempotency_key.take_if(|key| key.is_empty());
-        require_ids([&stored.session_id, &stored.turn_id, &stored.event_id])?;
-        let key_bytes = stored.idempotency_key.as_ref().map_or(0, String::len);
-        require(key_bytes <= 800, "idempotency_key has at most 200 characters")?;
-        require(stored.sequence >= Some(1), "sequence starts at 1")?;
-        require(AgentEvent::known_tags().contains(&stored.event.tag()), "that is no agent event")?;
-        let stored = Arc::new(stored);
-        let caller = self.connection.caller(&stored.session_id);
-        let step =
-            self.hub.transact(&stored.session_id, |draft| draft.event(caller, &stored, &received));
-        let acked = step.await?;
-        Ok(SessionEventResult::new(true, &stored.event_id).with_acked_sequence(acked))
+    async fn event(self: Arc<Self>, event: Received) -> Result<SessionEventResult> {
+        let StoredEvent { session_id, event_id, .. } = &*event.stored;
+        let caller = self.connection.caller(session_id);
+        let acked = self.hub.transact(session_id, |draft| draft.event(caller, &event)).await?;
+        Ok(SessionEventResult::new(true, event_id).with_acked_sequence(acked))
     }
 
     async fn open_interaction(

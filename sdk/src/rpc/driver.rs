@@ -24,8 +24,9 @@ use crate::{Error, ErrorKind};
 
 pub(crate) type Socket = WebSocketStream<BoxStream>;
 
-/// Reads between two writes. It lets the peer start on answers while more are being made.
-const FRAMES_PER_POLL: usize = 64;
+/// Reads between two writes. Fewer cost more system calls; more leave the peer idle while it could
+/// start on the first answers.
+const FRAMES_PER_POLL: usize = 8;
 /// How long a closed socket may take, in the background, to hand over its last frames.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -45,6 +46,18 @@ pub(crate) trait Inbound: Send {
     fn request(&mut self, method: &str, params: &str, reply: Reply);
 
     fn notification(&mut self, method: &str, params: &str);
+
+    /// A shortcut for a frequent request, whose `params` have not been read and may be no JSON. It
+    /// says whether it decoded them and took the request; if not, the frame is read in full.
+    fn unread_request(
+        &mut self,
+        method: &str,
+        params: &str,
+        reply: impl FnOnce() -> Reply,
+    ) -> bool {
+        let _ = (method, params, reply);
+        false
+    }
 }
 
 struct Driver<I> {
@@ -156,7 +169,13 @@ impl<I: Inbound> Driver<I> {
     }
 
     fn receive(&mut self, text: &str) {
-        match frame::parse(&frame::mend_surrogates(text), self.peer.id_prefix) {
+        let text = frame::mend_surrogates(text);
+        if let Some((id, method, params)) = frame::split_request(&text)
+            && self.inbound.unread_request(method, params, || Reply::new(&self.peer, id))
+        {
+            return;
+        }
+        match frame::parse(&text, self.peer.id_prefix) {
             Frame::Call { id: Some(id), method, params } => {
                 self.inbound.request(&method, params, Reply::new(&self.peer, id));
             }

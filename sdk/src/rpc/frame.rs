@@ -73,6 +73,20 @@ pub(super) fn parse<'a>(text: &'a str, own_prefix: &str) -> Frame<'a> {
     }
 }
 
+/// The id, method and params of a request that is laid out as [`request`] writes it. The params are
+/// whatever is left, unread, so the split holds only if they decode as one value.
+pub(super) fn split_request(text: &str) -> Option<(&str, &str, &str)> {
+    fn plain_string(text: &str) -> Option<(&str, &str)> {
+        let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\');
+        let length = text.strip_prefix('"')?.bytes().take(128).take_while(is_plain).count();
+        text.split_at_checked(length + 2).filter(|(string, _)| string.ends_with('"'))
+    }
+    let (id, rest) = plain_string(text.strip_prefix(OPENING)?.strip_prefix(r#""id":"#)?)?;
+    let (method, rest) = plain_string(rest.strip_prefix(r#","method":"#)?)?;
+    let params = rest.strip_prefix(r#","params":"#)?.strip_suffix('}')?;
+    params.starts_with('{').then_some((id, method.trim_matches('"'), params))
+}
+
 pub(crate) fn decode<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T> {
     serde_json::from_str(params).map_err(|error| Error::invalid_params(&error))
 }
@@ -142,6 +156,18 @@ mod tests {
         assert_eq!(call, Frame::Call { id: Some(r#""a\n""#), method: "x.y".into(), params: "{}" });
         let answer = parse(r#"{"id":"req\u005f7","result":{}}"#, "req_");
         assert_eq!(answer, Frame::Result { id: 7, result: "{}" });
+    }
+
+    #[test]
+    fn the_shortcut_reads_a_request_as_the_full_parse_does() {
+        let text =
+            String::from_utf8(request(("req_", 7), "a.b", &serde_json::json!({"k": "}"}), 0))
+                .unwrap();
+        let (id, method, params) = split_request(&text).unwrap();
+        assert_eq!(parse(&text, "h_"), Frame::Call { id: Some(id), method: method.into(), params });
+        assert_eq!(split_request(&text.replace("req_", "req\\u005f")), None);
+        let longer = text.replace("}}", r#"},"more":{}}"#);
+        assert!(decode::<serde_json::Value>(split_request(&longer).unwrap().2).is_err());
     }
 
     #[test]

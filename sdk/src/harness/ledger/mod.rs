@@ -190,10 +190,15 @@ impl<'a> Draft<'a> {
     }
 
     fn append(&mut self, record: Record, key: Option<String>, received: Option<&str>) -> u64 {
+        let json = record.to_json(received);
+        self.append_json(record, key, json)
+    }
+
+    fn append_json(&mut self, record: Record, key: Option<String>, json: Arc<str>) -> u64 {
         let position = self.ledger.next_position;
         self.ledger.next_position += 1;
         let key = key.filter(|key| !self.knows(key));
-        self.entries.push(NewEntry { position, key, json: record.to_json(received) });
+        self.entries.push(NewEntry { position, key, json });
         self.records.push(record);
         position
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Caller, Closure, Draft, Wait};
+use crate::harness::entry::Received;
 use crate::harness::{Record, StoredEvent};
 use crate::protocol::types::{
     AgentEvent, InteractionCancelParams, InteractionRequestParams, JsonRpcError,
@@ -18,9 +19,9 @@ impl Draft<'_> {
     pub(in crate::harness) fn event(
         &mut self,
         caller: Caller<'_>,
-        stored: &Arc<StoredEvent>,
-        received: &str,
+        event: &Received,
     ) -> Result<i64> {
+        let stored = &event.stored;
         self.attach(caller)?;
         let is_open = self.confirm(&stored.turn_id);
         let expected = self.ledger.acked + 1;
@@ -41,9 +42,9 @@ impl Draft<'_> {
             // It takes its sequence, and is not stored again.
         } else if is_open {
             self.follow(stored)?;
-            self.append(Record::Event(stored.clone()), Some(key), Some(received));
+            self.append_json(Record::Event(stored.clone()), Some(key), event.json.clone());
         } else {
-            self.append(Record::LateEvent(stored.clone()), Some(key), Some(received));
+            self.append(Record::LateEvent(stored.clone()), Some(key), event.params());
         }
         self.ledger.acked = expected;
         Ok(expected)

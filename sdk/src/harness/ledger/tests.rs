@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::harness::entry::Received;
 use crate::protocol::types::{AgentTurnConfig, TurnStartParams, TurnStartResult};
 
 struct Owner(Arc<str>);
@@ -25,7 +26,10 @@ fn say(draft: &mut Draft<'_>, caller: Caller<'_>, turn_id: &str, sequence: i64) 
     let event = json!({"type": "agent.message", "content": []});
     let params = json!({"session_id": "s", "turn_id": turn_id, "event": event,
         "event_id": format!("e{sequence}"), "sequence": sequence});
-    draft.event(caller, &serde_json::from_value(params.clone()).unwrap(), &params.to_string())
+    draft.event(
+        caller,
+        &Received::new(serde_json::from_value(params.clone()).unwrap(), &params.to_string()),
+    )
 }
 
 fn kinds(draft: &Draft<'_>) -> Vec<String> {

@@ -1,10 +1,10 @@
 //! The store that needs no set-up, and keeps nothing past the process.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::{Commit, Committed, Store, StoreError, Versioned};
+use super::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
 use crate::harness::AgentPlatform;
 use crate::support::lock;
 
@@ -25,7 +25,28 @@ struct Stored {
     state: String,
     holder: Option<Arc<str>>,
     log: Vec<Arc<str>>,
-    positions: HashMap<Box<str>, u64>,
+    /// A tree, since an executor's keys come nearly in order, and nothing is ever rehashed.
+    positions: BTreeMap<Box<str>, u64>,
+}
+
+impl Stored {
+    /// Appends all the entries, or none if a key is known.
+    fn append(&mut self, entries: Vec<NewEntry>) -> bool {
+        let mut later_keys = entries.iter().skip(1).filter_map(|entry| entry.key.as_deref());
+        if later_keys.any(|key| self.positions.contains_key(key)) {
+            return false;
+        }
+        for NewEntry { position, key, json } in entries {
+            // The first key, which is usually the only one, is checked as it goes in.
+            if key.is_some_and(|key| {
+                *self.positions.entry(key.into()).or_insert(position) != position
+            }) {
+                return false;
+            }
+            self.log.push(json);
+        }
+        true
+    }
 }
 
 impl MemoryStore {
@@ -46,17 +67,10 @@ impl Store for MemoryStore {
     async fn commit(&self, commit: Commit) -> Result<Committed, StoreError> {
         let Tables { sessions, open } = &mut *lock(&self.0);
         let stored = sessions.entry(commit.id.clone()).or_default();
-        let mut keys = commit.entries.iter().filter_map(|entry| entry.key.as_deref());
-        if stored.version + 1 != commit.version
-            || keys.any(|key| stored.positions.contains_key(key))
-        {
+        if stored.version + 1 != commit.version || !stored.append(commit.entries) {
             return Ok(Committed::Conflict);
         }
         (stored.version, stored.state) = (commit.version, commit.state);
-        for entry in commit.entries {
-            stored.positions.extend(entry.key.map(|key| (key.into(), entry.position)));
-            stored.log.push(entry.json);
-        }
         if stored.holder != commit.holder {
             if let Some(holder) = std::mem::replace(&mut stored.holder, commit.holder.clone()) {
                 open.remove(&(holder, commit.id.clone()));

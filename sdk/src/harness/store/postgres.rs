@@ -1,6 +1,5 @@
 //! The store that several harness processes can share.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
@@ -9,7 +8,9 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 use tokio::time::{sleep, timeout};
 
-use super::sql::{CommitQueue, GroupWriter, signed, text, text_pairs, versioned};
+use super::sql::{
+    CommitQueue, GroupWriter, entries_of, is_conflict, signed, text, text_pairs, versioned,
+};
 use super::{Commit, Committed, Store, StoreError, Versioned};
 use crate::events::to_raw;
 use crate::harness::AgentPlatform;
@@ -34,34 +35,29 @@ const CHANNEL: &str = "bma_entries";
 /// How long the server may leave a connection attempt or a write unanswered.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// One statement, so one round trip and one sync for a whole group. Rows are locked in the order
-/// of their ids, so processes cannot deadlock. The scalar subqueries keep the planner to the
-/// indexes, whatever it remembers of the tables' size.
+/// A notice is `<origin> <JSON list of ids>`. The server takes 8,000 bytes of it; beyond this, the
+/// list is left out and means any.
+const MAX_NOTICE_BYTES: usize = 7900;
+
+/// One statement, so one round trip and one sync for a whole group. The version is checked again
+/// once its row is locked, since another process may have been first.
 const WRITE_GROUP: &str = "
-    WITH step AS (
-        SELECT * FROM unnest($1::bytea[], $2::bigint[], $3::bytea[], $4::bytea[], $5::text[])
-            AS step (id, version, holder, state, notice)
-    ), entry AS (
-        SELECT * FROM unnest($6::bytea[], $7::bigint[], $8::bytea[], $9::bytea[])
-            AS entry (id, position, key, json)
-    ), refused AS (
-        SELECT id FROM entry
-        WHERE (SELECT true FROM bma_entries known WHERE known.key = entry.key AND known.id = entry.id)
-    ), held AS (
+    WITH stepped AS (
         INSERT INTO bma_states AS stored
-        SELECT id, version, holder, state FROM step
-        WHERE id NOT IN (SELECT id FROM refused)
-          AND version - 1 = coalesce((SELECT version FROM bma_states WHERE id = step.id), 0)
-        ORDER BY id
+        SELECT id,
+            CASE WHEN version - 1 = coalesce((SELECT version FROM bma_states WHERE id = step.id), 0)
+                THEN version END,
+            holder, state
+        FROM unnest($1::bytea[], $2::bigint[], $3::bytea[], $4::bytea[])
+            AS step (id, version, holder, state)
         ON CONFLICT (id) DO UPDATE
-        SET version = excluded.version, holder = excluded.holder, state = excluded.state
-        WHERE stored.version = excluded.version - 1
-        RETURNING id
+        SET version = CASE WHEN stored.version = excluded.version - 1 THEN excluded.version END,
+            holder = excluded.holder, state = excluded.state
+        RETURNING 1
     ), appended AS (
-        INSERT INTO bma_entries SELECT entry.* FROM entry JOIN held USING (id)
+        INSERT INTO bma_entries SELECT * FROM unnest($5::bytea[], $6::bigint[], $7::bytea[], $8::bytea[])
     )
-    SELECT id, CASE WHEN notice IS NOT NULL THEN pg_notify($10, notice)::text END
-    FROM held JOIN step USING (id)";
+    SELECT count(*), CASE WHEN cardinality($5) > 0 THEN pg_notify($9, $10)::text END FROM stepped";
 
 /// Sessions in PostgreSQL, in three tables whose names start with `bma_`. Give each harness a
 /// store of its own: its subscribers then see what the others store. Clones share up to ten
@@ -101,11 +97,8 @@ impl PostgresStore {
             connection: Some(connection),
             origin: origin.clone(),
         };
-        Ok(Self {
-            readers: pool.connect_lazy_with(options),
-            commits: CommitQueue::spawn(writer),
-            origin,
-        })
+        let commits = CommitQueue::spawn(writer);
+        Ok(Self { readers: pool.connect_lazy_with(options), commits, origin })
     }
 
     async fn listen(&self, changed: &(impl Fn(Option<&str>) + Sync)) -> sqlx::Result<()> {
@@ -119,8 +112,11 @@ impl PostgresStore {
                     let Some(notice) = notice? else { return Ok(()) };
                     let theirs =
                         Some(notice.payload()).filter(|text| !text.starts_with(&*self.origin));
-                    if let Some((_, id)) = theirs.and_then(|text| text.split_once(' ')) {
-                        changed(serde_json::from_str::<String>(id).ok().as_deref());
+                    let ids = theirs.and_then(|text| text.split_once(' '));
+                    match ids.map(|(_, ids)| serde_json::from_str::<Vec<String>>(ids)) {
+                        Some(Ok(ids)) => ids.iter().for_each(|id| changed(Some(id))),
+                        Some(Err(_)) => changed(None),
+                        None => {}
                     }
                 }
                 // Silence can also be a link that died without closing.
@@ -239,7 +235,7 @@ struct Writer {
 }
 
 impl GroupWriter for Writer {
-    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<HashSet<Vec<u8>>> {
+    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<()> {
         fn column<'a, R, T>(rows: &'a [R], cell: impl Fn(&'a R) -> T) -> Vec<T> {
             rows.iter().map(cell).collect()
         }
@@ -247,26 +243,25 @@ impl GroupWriter for Writer {
             Some(connection) => connection,
             None => in_time(self.options.connect()).await?,
         };
-        let mut entries = Vec::new();
-        for commit in group {
-            entries.extend(commit.entries.iter().map(|entry| (commit.id.as_bytes(), entry)));
-        }
-        let notice = |commit: &Commit| {
-            (!commit.entries.is_empty()).then(|| [&self.origin, to_raw(&commit.id).get()].concat())
-        };
-        let query = sqlx::query_scalar(WRITE_GROUP)
+        let entries = entries_of(group);
+        let grown = group.iter().filter(|commit| !commit.entries.is_empty());
+        let grown = to_raw(&grown.map(|commit| &commit.id).collect::<Vec<_>>());
+        let grown = Some(grown.get()).filter(|ids| ids.len() <= MAX_NOTICE_BYTES);
+        let query = sqlx::query(WRITE_GROUP)
             .bind(column(group, |commit| commit.id.as_bytes()))
             .bind(column(group, |commit| signed(commit.version)))
             .bind(column(group, |commit| commit.holder.as_deref().map(str::as_bytes)))
             .bind(column(group, |commit| commit.state.as_bytes()))
-            .bind(column(group, notice))
             .bind(column(&entries, |(id, _)| *id))
             .bind(column(&entries, |(_, entry)| signed(entry.position)))
             .bind(column(&entries, |(_, entry)| entry.key.as_deref().map(str::as_bytes)))
             .bind(column(&entries, |(_, entry)| entry.json.as_bytes()))
-            .bind(CHANNEL);
-        let held = in_time(query.fetch_all(&mut connection)).await?;
-        self.connection = Some(connection);
-        Ok(held.into_iter().collect())
+            .bind(CHANNEL)
+            .bind([&self.origin, grown.unwrap_or_default()].concat());
+        let written = in_time(query.execute(&mut connection)).await;
+        if written.as_ref().err().is_none_or(is_conflict) {
+            self.connection = Some(connection);
+        }
+        written.map(drop)
     }
 }

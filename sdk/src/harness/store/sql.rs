@@ -2,21 +2,21 @@
 
 use std::collections::{HashSet, VecDeque};
 
+use sqlx::error::ErrorKind;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Commit, Committed, StoreError, Versioned};
+use super::{Commit, Committed, NewEntry, StoreError, Versioned};
 
 const MAX_GROUP_COMMITS: usize = 256;
+const MAX_GROUP_ENTRIES: usize = 1024;
 const MAX_GROUP_BYTES: usize = 16 << 20;
 
 type Queued = (Commit, oneshot::Sender<Result<Committed, StoreError>>);
 
 pub(super) trait GroupWriter: Send + 'static {
-    /// Writes commits of distinct ids in one transaction, and gives the ids of those that held.
-    fn write(
-        &mut self,
-        group: &[Commit],
-    ) -> impl Future<Output = sqlx::Result<HashSet<Vec<u8>>>> + Send;
+    /// Writes commits of distinct ids, in their order and in one transaction. A conflict of any of
+    /// them breaks a constraint, which spares the usual case a trip to ask first.
+    fn write(&mut self, group: &[Commit]) -> impl Future<Output = sqlx::Result<()>> + Send;
 }
 
 /// The way to a writer's task, which ends when the last clone of this is dropped.
@@ -24,9 +24,14 @@ pub(super) trait GroupWriter: Send + 'static {
 pub(super) struct CommitQueue(mpsc::Sender<Queued>);
 
 impl CommitQueue {
-    pub(super) fn spawn(writer: impl GroupWriter) -> Self {
+    pub(super) fn spawn(mut writer: impl GroupWriter) -> Self {
         let (sender, queue) = mpsc::channel(MAX_GROUP_COMMITS);
-        tokio::spawn(keep_writing(writer, queue));
+        let mut intake = Intake { queue, waiting: VecDeque::new() };
+        tokio::spawn(async move {
+            while let Some(group) = intake.next_group().await {
+                write_group(&mut writer, group).await;
+            }
+        });
         Self(sender)
     }
 
@@ -37,40 +42,75 @@ impl CommitQueue {
     }
 }
 
-async fn keep_writing(mut writer: impl GroupWriter, mut queue: mpsc::Receiver<Queued>) {
-    let mut waiting = VecDeque::new();
-    loop {
+struct Intake {
+    queue: mpsc::Receiver<Queued>,
+    waiting: VecDeque<Queued>,
+}
+
+impl Intake {
+    async fn next_group(&mut self) -> Option<Vec<Queued>> {
+        let Self { queue, waiting } = self;
         if waiting.is_empty() {
-            let Some(first) = queue.recv().await else { return };
-            waiting.push_back(first);
-            // The rest of the frames that came with it get to join.
-            tokio::task::yield_now().await;
+            waiting.push_back(queue.recv().await?);
         }
-        let room = MAX_GROUP_COMMITS.saturating_sub(waiting.len());
-        waiting.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
+        // Frames that have arrived and are not read yet get to join.
+        while waiting.len() < MAX_GROUP_COMMITS {
+            let room = MAX_GROUP_COMMITS - waiting.len();
+            waiting.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
+            tokio::task::yield_now().await;
+            if queue.is_empty() {
+                break;
+            }
+        }
         waiting.retain(|(_, done)| !done.is_closed());
 
-        let (mut ids, mut bytes) = (HashSet::new(), 0);
+        let (mut ids, mut bytes, mut rows) = (HashSet::new(), 0, 0);
         let joins = |(commit, _): &&Queued| {
-            let has_room = bytes < MAX_GROUP_BYTES;
+            let has_room = bytes < MAX_GROUP_BYTES && rows < MAX_GROUP_ENTRIES;
             bytes +=
                 commit.state.len() + commit.entries.iter().map(|e| e.json.len()).sum::<usize>();
+            rows += commit.entries.len();
             has_room && ids.insert(commit.id.clone())
         };
         let size = waiting.iter().take_while(joins).count();
-        if size == 0 {
-            continue;
-        }
-        let (group, waiters): (Vec<_>, Vec<_>) = waiting.drain(..size).unzip();
-        let written = writer.write(&group).await.map_err(StoreError::unavailable);
-        for (commit, done) in group.iter().zip(waiters) {
-            let outcome = written.as_ref().map(|held| match held.contains(commit.id.as_bytes()) {
-                true => Committed::Done,
-                false => Committed::Conflict,
-            });
-            let _ = done.send(outcome.map_err(StoreError::clone));
-        }
+        let mut group: Vec<_> = waiting.drain(..size).collect();
+        // Rows are locked in this order, so processes cannot deadlock.
+        group.sort_unstable_by(|(a, _), (b, _)| a.id.cmp(&b.id));
+        Some(group)
     }
+}
+
+/// Halves a group that has a conflict, until the commit that has it stands alone.
+async fn write_group(writer: &mut impl GroupWriter, group: Vec<Queued>) {
+    let mut parts = vec![group.into_iter().unzip::<_, _, Vec<_>, Vec<_>>()];
+    while let Some((mut commits, mut waiters)) =
+        parts.pop().filter(|(commits, _)| !commits.is_empty())
+    {
+        let outcome = match writer.write(&commits).await {
+            Ok(()) => Ok(Committed::Done),
+            Err(error) if !is_conflict(&error) => Err(StoreError::unavailable(error)),
+            Err(_) if commits.len() == 1 => Ok(Committed::Conflict),
+            Err(_) => {
+                let half = commits.len() / 2;
+                parts.push((commits.split_off(half), waiters.split_off(half)));
+                parts.push((commits, waiters));
+                continue;
+            }
+        };
+        waiters.into_iter().for_each(|done| drop(done.send(outcome.clone())));
+    }
+}
+
+/// A known key breaks a unique index, and a version that is not the next is written as null.
+pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
+    let kind = error.as_database_error().map(|error| error.kind());
+    matches!(kind, Some(ErrorKind::UniqueViolation | ErrorKind::NotNullViolation))
+}
+
+pub(super) fn entries_of(group: &[Commit]) -> Vec<(&[u8], &NewEntry)> {
+    let entries =
+        group.iter().flat_map(|commit| commit.entries.iter().map(|e| (commit.id.as_bytes(), e)));
+    entries.collect()
 }
 
 pub(super) fn signed(number: u64) -> i64 {

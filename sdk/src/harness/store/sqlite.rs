@@ -1,16 +1,15 @@
 //! The embedded store: one SQLite file.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use sqlx::sqlite::SqlitePoolOptions;
 use sqlx::{QueryBuilder, SqliteConnection, SqlitePool};
 
-use super::sql::{CommitQueue, GroupWriter, signed, text, text_pairs, versioned};
+use super::sql::{CommitQueue, GroupWriter, entries_of, signed, text, text_pairs, versioned};
 use super::{Commit, Committed, Store, StoreError, Versioned};
 use crate::harness::AgentPlatform;
-use crate::sqlite::{Format, options};
+use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
 
 const FORMAT: Format = Format {
     name: "SQLite store",
@@ -24,11 +23,10 @@ const FORMAT: Format = Format {
             id BLOB NOT NULL, position INTEGER NOT NULL, key BLOB, json BLOB NOT NULL,
             PRIMARY KEY (id, position)
         ) STRICT;
-        CREATE UNIQUE INDEX entry_keys ON entries (id, key) WHERE key IS NOT NULL"],
+        CREATE UNIQUE INDEX entry_keys ON entries (key, id) WHERE key IS NOT NULL"],
     locking: "PRAGMA locking_mode = NORMAL",
+    vacuum: "PRAGMA auto_vacuum = NONE",
 };
-/// Keeps a statement below SQLite's limit on bound values.
-const ROWS_PER_STATEMENT: usize = 1024;
 
 /// Sessions in a SQLite file, for one harness process. A commit returns once it is synced to disk.
 /// Clones share the connections, which close when the last is dropped.
@@ -104,70 +102,35 @@ impl AgentPlatform for SqliteStore {
 }
 
 impl GroupWriter for SqliteConnection {
-    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<HashSet<Vec<u8>>> {
-        let written = write_group(self, group).await;
-        if written.is_err() {
-            // After some errors SQLite has rolled back already, which sqlx's transactions lose
-            // track of.
-            let _ = sqlx::query("ROLLBACK").execute(self).await;
-        }
-        written
-    }
-}
-
-/// A few statements for the whole group, since each costs a trip to the connection's thread.
-async fn write_group(
-    connection: &mut SqliteConnection,
-    group: &[Commit],
-) -> sqlx::Result<HashSet<Vec<u8>>> {
-    sqlx::query("BEGIN IMMEDIATE").execute(&mut *connection).await?;
-    let mut refused = HashSet::<Vec<u8>>::new();
-    let mut claims = Vec::new();
-    for commit in group {
-        let keys = commit.entries.iter().map(|entry| entry.key.as_deref());
-        claims
-            .extend(keys.chain(commit.entries.is_empty().then_some(None)).map(|key| (commit, key)));
-    }
-    for claims in claims.chunks(ROWS_PER_STATEMENT) {
-        let mut check = QueryBuilder::new("WITH claim (id, version, key) AS (");
-        check.push_values(claims, |mut row, (commit, key)| {
-            row.push_bind(commit.id.as_bytes()).push_bind(signed(commit.version));
-            row.push_bind(key.map(str::as_bytes));
-        });
-        check.push(
-            ") SELECT id FROM claim
-             WHERE version - 1 != coalesce((SELECT version FROM states WHERE id = claim.id), 0)
-                OR EXISTS (SELECT 1 FROM entries WHERE id = claim.id AND key = claim.key)",
+    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<()> {
+        // OR FAIL spares SQLite a journal for each statement. A failure rolls all back anyway.
+        let mut script = QueryBuilder::new(
+            "BEGIN IMMEDIATE;
+             INSERT OR FAIL INTO states SELECT column1,
+                 iif(column2 - 1 = coalesce((SELECT version FROM states WHERE id = column1), 0), column2, NULL),
+                 column3, column4
+             FROM (",
         );
-        refused.extend(check.build_query_scalar::<Vec<u8>>().fetch_all(&mut *connection).await?);
-    }
-    let held: Vec<_> =
-        group.iter().filter(|commit| !refused.contains(commit.id.as_bytes())).collect();
-    for commits in held.chunks(ROWS_PER_STATEMENT) {
-        let mut upsert = QueryBuilder::new("INSERT INTO states ");
-        upsert.push_values(commits, |mut row, commit| {
+        script.push_values(group, |mut row, commit| {
             row.push_bind(commit.id.as_bytes()).push_bind(signed(commit.version));
             row.push_bind(commit.holder.as_deref().map(str::as_bytes))
                 .push_bind(commit.state.as_bytes());
         });
-        upsert.push(
-            " ON CONFLICT (id) DO UPDATE
-              SET version = excluded.version, holder = excluded.holder, state = excluded.state",
+        script.push(
+            ") WHERE true ON CONFLICT (id) DO UPDATE
+             SET version = excluded.version, holder = excluded.holder, state = excluded.state;",
         );
-        upsert.build().execute(&mut *connection).await?;
+        for entries in entries_of(group).chunks(ROWS_PER_STATEMENT) {
+            script.push("INSERT OR FAIL INTO entries ").push_values(
+                entries,
+                |mut row, (id, entry)| {
+                    row.push_bind(*id).push_bind(signed(entry.position));
+                    row.push_bind(entry.key.as_deref().map(str::as_bytes))
+                        .push_bind(entry.json.as_bytes());
+                },
+            );
+            script.push(";");
+        }
+        commit_script(self, script).await
     }
-    let mut entries = Vec::new();
-    for commit in &held {
-        entries.extend(commit.entries.iter().map(|entry| (commit.id.as_bytes(), entry)));
-    }
-    for entries in entries.chunks(ROWS_PER_STATEMENT) {
-        let mut append = QueryBuilder::new("INSERT INTO entries ");
-        append.push_values(entries, |mut row, (id, entry)| {
-            row.push_bind(*id).push_bind(signed(entry.position));
-            row.push_bind(entry.key.as_deref().map(str::as_bytes)).push_bind(entry.json.as_bytes());
-        });
-        append.build().execute(&mut *connection).await?;
-    }
-    sqlx::query("COMMIT").execute(connection).await?;
-    Ok(held.iter().map(|commit| commit.id.as_bytes().to_vec()).collect())
 }

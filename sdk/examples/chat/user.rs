@@ -1,0 +1,63 @@
+//! What a typed line means: the answer to what the agent waits for, or else a message.
+
+use std::io::Write;
+
+use bma_executor_sdk::harness::Session;
+use bma_executor_sdk::protocol::types::{InteractionQuestion, InteractionScope};
+use bma_executor_sdk::{Result, text_content};
+
+use crate::screen::Screen;
+
+pub(crate) async fn act(session: &Session, line: &str, screen: &mut Screen<impl Write>) {
+    if line.is_empty() {
+        return;
+    }
+    match deliver(session, line).await {
+        Ok(None) => {}
+        Ok(Some(remark)) => screen.note(remark),
+        Err(error) => screen.note(&format!("Not sent: {error}")),
+    }
+}
+
+async fn deliver(session: &Session, line: &str) -> Result<Option<&'static str>> {
+    let pending = session.pending().await?;
+    if let Some(request) = pending.interactions.first() {
+        let id = &request.interaction_id;
+        match (&request.question, line.to_lowercase().as_str()) {
+            (Some(question), _) => session.answer(id, answers(question, line)).await?,
+            (None, "y" | "yes") => session.allow(id, InteractionScope::Once).await?,
+            (None, "a" | "always") => session.allow(id, InteractionScope::Session).await?,
+            (None, "n" | "no") => session.deny(id, "").await?,
+            (None, _) => session.deny(id, line).await?,
+        }
+    } else if let Some((tool_use_id, _)) = pending.custom_tools.first() {
+        session.finish_custom_tool(tool_use_id, Ok(text_content(line))).await?;
+    } else if session.send(line).await?.lost_context {
+        return Ok(Some("The agent has restarted, and does not remember what came before."));
+    }
+    Ok(None)
+}
+
+/// The ids of the options whose numbers were typed, or else the line as free text.
+fn answers(question: &InteractionQuestion, line: &str) -> Vec<String> {
+    let option = |number: &str| {
+        let index = number.trim().parse::<usize>().ok()?.checked_sub(1)?;
+        Some(question.options.as_ref()?.get(index)?.id.clone())
+    };
+    line.split(',').map(option).collect::<Option<_>>().unwrap_or_else(|| vec![line.to_owned()])
+}
+
+#[cfg(test)]
+mod tests {
+    use bma_executor_sdk::protocol::types::InteractionQuestionOption as Choice;
+
+    use super::*;
+
+    #[test]
+    fn numbers_pick_options_and_anything_else_is_text() {
+        let options = vec![Choice::new("red", "Red"), Choice::new("blue", "Blue")];
+        let question = InteractionQuestion::new("Which?").with_options(options);
+        assert_eq!(answers(&question, "2, 1"), ["blue", "red"]);
+        assert_eq!(answers(&question, "0, or green"), ["0, or green"]);
+    }
+}

@@ -1,0 +1,59 @@
+//! A real agent: a model loop against any OpenAI-compatible chat endpoint, with two file tools.
+//! It connects as the `BMA_*` variables say; the `chat` example prints them.
+
+mod agent;
+mod model;
+#[cfg(test)]
+mod tests;
+mod tools;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use agent::ModelAgent;
+use bma_executor_sdk::executor::Client;
+use clap::Parser;
+use model::Endpoint;
+
+/// An agent that runs a model from an OpenAI-compatible endpoint. Its key, if it needs one, comes
+/// from MODEL_API_KEY.
+#[derive(Parser)]
+struct Options {
+    /// The endpoint's base URL, which usually ends in /v1. A turn that brings the platform's model
+    /// credentials uses those instead.
+    #[arg(long)]
+    url: Option<String>,
+    /// The model to ask for, unless a turn names one.
+    #[arg(long)]
+    model: String,
+    /// The folder that the tools may read and write.
+    #[arg(long, default_value = ".")]
+    dir: PathBuf,
+}
+
+async fn serve(options: Options) -> Result<(), Box<dyn std::error::Error>> {
+    let key = std::env::var("MODEL_API_KEY").unwrap_or_default().trim().to_owned();
+    let endpoint = options.url.map(|url| Endpoint { url, key });
+    let agent =
+        ModelAgent::new(model::http_client().build()?, endpoint, options.model, &options.dir)?;
+    let capability = agent.capability();
+    let client = Client::from_env()?.serve_agent(agent, capability);
+    eprintln!("Serving. Ctrl-C stops.");
+    let left =
+        client.shutdown_grace(std::time::Duration::ZERO).run_until(tokio::signal::ctrl_c()).await?;
+    if left.unacked_events > 0 {
+        eprintln!("{} events did not reach the harness", left.unacked_events);
+    }
+    Ok(())
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    match serve(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

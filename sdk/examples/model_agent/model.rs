@@ -1,0 +1,227 @@
+//! One streamed request to a chat completions endpoint.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bma_executor_sdk::executor::{AgentError, Turn};
+use bma_executor_sdk::protocol::types::AgentErrorCode as Code;
+use eventsource_stream::{EventStreamError, Eventsource};
+use futures_util::StreamExt;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A slow local model can take this long over a long prompt.
+const MAX_SILENCE: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    pub(crate) url: String,
+    pub(crate) key: String,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Message {
+    role: Role,
+    pub(crate) content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) tool_calls: Vec<Call>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_call_id: Option<String>,
+}
+
+impl Message {
+    fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    pub(crate) fn user(text: String) -> Self {
+        Self::new(Role::User, text)
+    }
+
+    pub(crate) fn tool(call: &Call, result: &str) -> Self {
+        Self { tool_call_id: Some(call.id.clone()), ..Self::new(Role::Tool, result) }
+    }
+}
+
+#[derive(Clone, Default, Serialize)]
+#[serde(tag = "type", rename = "function")]
+pub(crate) struct Call {
+    id: String,
+    pub(crate) function: Function,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub(crate) struct Function {
+    pub(crate) name: String,
+    /// JSON text, if the model got it right.
+    pub(crate) arguments: String,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", content = "function", rename_all = "lowercase")]
+pub(crate) enum Tool {
+    Function { name: String, description: String, parameters: Value },
+}
+
+#[derive(Serialize)]
+pub(crate) struct Request<'a> {
+    model: &'a str,
+    messages: Vec<Message>,
+    tools: &'a [Tool],
+    stream: bool,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(
+        model: &'a str,
+        prompt: &str,
+        history: &[Message],
+        tools: &'a [Tool],
+    ) -> Self {
+        let messages = [&[Message::new(Role::System, prompt)], history].concat();
+        Self { model, messages, tools, stream: true }
+    }
+}
+
+#[derive(Deserialize)]
+struct Chunk {
+    choices: Option<Vec<Choice>>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    delta: Option<Delta>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Delta {
+    content: Option<String>,
+    /// Servers differ on the name.
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    tool_calls: Option<Vec<CallPart>>,
+}
+
+#[derive(Deserialize)]
+struct CallPart {
+    #[serde(default)]
+    index: u32,
+    id: Option<String>,
+    function: Option<FunctionPart>,
+}
+
+#[derive(Deserialize)]
+struct FunctionPart {
+    name: Option<String>,
+    arguments: Option<String>,
+}
+
+pub(crate) fn http_client() -> reqwest::ClientBuilder {
+    #[allow(deprecated, reason = "it is the provider that the sdk builds")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().connect_timeout(Duration::from_secs(30)).read_timeout(MAX_SILENCE)
+}
+
+/// Streams the model's thinking and text into the turn. Dropping the future ends the request.
+pub(crate) async fn ask(
+    http: &reqwest::Client,
+    endpoint: &Endpoint,
+    request: &Request<'_>,
+    turn: &Turn,
+) -> Result<Message, AgentError> {
+    let mut post = http.post(format!("{}/chat/completions", endpoint.url.trim_end_matches('/')));
+    if !endpoint.key.is_empty() {
+        post = post.bearer_auth(&endpoint.key);
+    }
+    let response = post.json(request).send().await.map_err(unreachable)?;
+    let status = response.status();
+    if !status.is_success() {
+        return Err(refusal(status.as_u16().into(), &response.text().await.unwrap_or_default()));
+    }
+    let (mut thinking, mut text) = (turn.thinking(), turn.message());
+    let (mut calls, mut finish_reason) = (BTreeMap::<u32, Call>::new(), None);
+    let mut events = response.bytes_stream().eventsource();
+    while let Some(event) = events.next().await {
+        let data = match event {
+            Ok(event) if event.data == "[DONE]" => break,
+            Ok(event) => event.data,
+            Err(EventStreamError::Transport(error)) => return Err(unreachable(error)),
+            Err(_) => {
+                return Err(failure(Code::ModelRequestFailedError, "the stream is malformed"));
+            }
+        };
+        let chunk: Chunk = serde_json::from_str(&data)
+            .map_err(|_| failure(Code::ModelRequestFailedError, "a chunk is malformed"))?;
+        if let Some(error) = chunk.error {
+            return Err(refusal(error["code"].as_u64().unwrap_or(500), &data));
+        }
+        let Some(choice) = chunk.choices.into_iter().flatten().next() else { continue };
+        let delta = choice.delta.unwrap_or_default();
+        thinking.push(&delta.reasoning_content.or(delta.reasoning).unwrap_or_default());
+        if let Some(content) = delta.content.filter(|content| !content.is_empty()) {
+            if !thinking.text().is_empty() {
+                std::mem::replace(&mut thinking, turn.thinking()).finish().await?;
+            }
+            text.push(&content);
+        }
+        for part in delta.tool_calls.into_iter().flatten() {
+            let call = calls.entry(part.index).or_default();
+            call.id = part.id.filter(|id| !id.is_empty()).unwrap_or(std::mem::take(&mut call.id));
+            if let Some(function) = part.function {
+                call.function.name += &function.name.unwrap_or_default();
+                call.function.arguments += &function.arguments.unwrap_or_default();
+            }
+        }
+        finish_reason = choice.finish_reason.or(finish_reason);
+    }
+    let reply = Message::new(Role::Assistant, text.text());
+    thinking.finish().await?;
+    text.finish().await?;
+    match finish_reason.as_deref() {
+        None => Err(failure(Code::ModelRequestFailedError, "the stream ended early")),
+        Some("length") => {
+            Err(failure(Code::OutputLimitReached, "the reply reached its length limit"))
+        }
+        Some(_) => Ok(Message { tool_calls: calls.into_values().collect(), ..reply }),
+    }
+}
+
+fn failure(code: Code, what: impl std::fmt::Display) -> AgentError {
+    AgentError::new(format!("the model request failed: {what}")).with_code(code)
+}
+
+fn unreachable(error: reqwest::Error) -> AgentError {
+    let is_idle = error.is_timeout() && !error.is_connect();
+    // A URL can hold a key.
+    let error = error.without_url();
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
+    let root = causes.last().map(ToString::to_string).unwrap_or_default();
+    failure(if is_idle { Code::ModelStreamIdle } else { Code::ModelRequestFailedError }, root)
+}
+
+/// The body decides the code but is not passed on, since servers quote the key in it.
+fn refusal(status: u64, body: &str) -> AgentError {
+    let code = match status {
+        401 | 403 => Code::AgentAuthRequired,
+        402 => Code::BillingError,
+        429 if body.contains("insufficient_quota") => Code::BillingError,
+        429 => Code::ModelRateLimitedError,
+        413 => Code::ContextTooLarge,
+        400 if body.contains("context") => Code::ContextTooLarge,
+        503 | 529 => Code::ModelOverloadedError,
+        _ => Code::ModelRequestFailedError,
+    };
+    failure(code, format_args!("HTTP {status}"))
+}

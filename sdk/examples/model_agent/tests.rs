@@ -1,0 +1,225 @@
+//! The agent against a stub of a model server on loopback.
+
+use std::collections::BTreeMap;
+
+use bma_executor_sdk::Result;
+use bma_executor_sdk::harness::UserMessage;
+use bma_executor_sdk::protocol::types::{AgentTurnConfig, CustomToolDefinition, TurnOutcome};
+use bma_executor_sdk::testing::TestSession;
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::agent::ModelAgent;
+use crate::model::{Endpoint, http_client};
+
+struct Stub {
+    listener: TcpListener,
+    url: String,
+    folder: TempDir,
+}
+
+/// A model request that waits for its answer.
+struct Exchange {
+    head: String,
+    body: Value,
+    stream: BufReader<TcpStream>,
+}
+
+async fn start() -> (TestSession, Stub) {
+    let (listener, folder) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), TempDir::new().unwrap());
+    let url = format!("http://{}/v1", listener.local_addr().unwrap());
+    let endpoint = Endpoint { url: url.clone(), key: "own-key".to_owned() };
+    let http = http_client().no_proxy().build().unwrap();
+    std::fs::create_dir(folder.path().join("work")).unwrap();
+    let agent =
+        ModelAgent::new(http, Some(endpoint), "tiny".to_owned(), &folder.path().join("work"));
+    (TestSession::start(agent.unwrap()).await.unwrap(), Stub { listener, url, folder })
+}
+
+impl Stub {
+    async fn request(&self) -> Exchange {
+        let accepted =
+            tokio::time::timeout(std::time::Duration::from_secs(60), self.listener.accept());
+        let (mut stream, mut head) =
+            (BufReader::new(accepted.await.unwrap().unwrap().0), String::new());
+        while stream.read_line(&mut head).await.unwrap() > 2 {}
+        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+        let mut body = vec![0; length.parse().unwrap()];
+        stream.read_exact(&mut body).await.unwrap();
+        Exchange { head, body: serde_json::from_slice(&body).unwrap(), stream }
+    }
+}
+
+impl Exchange {
+    async fn respond(&mut self, status: u16, body: &str) {
+        let response = format!("HTTP/1.1 {status} Status\r\nconnection: close\r\n\r\n{body}");
+        self.stream.write_all(response.as_bytes()).await.unwrap();
+    }
+
+    /// Gives the request's messages after the system prompt.
+    async fn stream(mut self, deltas: &[Value], finish_reason: &str) -> Vec<String> {
+        let chunks = deltas.iter().map(|delta| json!({"choices": [{"delta": delta}]}));
+        let chunks = chunks.chain([json!({"choices": [{"finish_reason": finish_reason}]})]);
+        let events: String = chunks.map(|chunk| format!("data: {chunk}\r\n\r\n")).collect();
+        self.respond(200, &format!(": ping\n\n{events}data: [DONE]\n\n")).await;
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let messages = self.body["messages"].as_array().unwrap().iter().skip(1);
+        messages.map(|message| text(&message["role"]) + ": " + &text(&message["content"])).collect()
+    }
+
+    async fn say(self, text: &str) -> Vec<String> {
+        self.stream(&[json!({"content": text})], "stop").await
+    }
+
+    async fn call(self, calls: &[(&str, Value)]) {
+        let parts = calls.iter().enumerate().flat_map(|(index, (name, arguments))| {
+            let arguments = arguments.to_string();
+            let (first, rest) = arguments.split_at(1);
+            [
+                json!({"index": index, "id": format!("c{index}"), "function": {"name": name, "arguments": first}}),
+                json!({"index": index, "function": {"arguments": rest}}),
+            ]
+        });
+        self.stream(
+            &parts.map(|part| json!({"tool_calls": [part]})).collect::<Vec<_>>(),
+            "tool_calls",
+        )
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn it_streams_takes_input_in_mid_turn_and_remembers() -> Result<()> {
+    let (mut test, stub) = start().await;
+    test.send("Hi").await?;
+    let first = stub.request().await;
+    assert!(
+        first.head.starts_with("POST /v1/chat/completions ")
+            && first.head.contains("Bearer own-key")
+    );
+    test.send("In French").await?;
+    let deltas = [
+        json!({"reasoning_content": "Greet."}),
+        json!({"content": "Hel"}),
+        json!({"content": "lo"}),
+    ];
+    first.stream(&deltas, "stop").await;
+    stub.request().await.say("Salut").await;
+    let turn = test.end_of_turn().await?;
+    assert_eq!(turn.deltas(), ["Greet.", "Hel", "lo", "Salut"]);
+    assert_eq!(turn.event_types()[1..4], ["agent.thinking", "agent.message", "agent.message"]);
+
+    test.send("Bye").await?;
+    let history =
+        ["user: Hi", "assistant: Hello", "user: In French", "assistant: Salut", "user: Bye"];
+    assert_eq!(stub.request().await.say("Bye").await, history);
+    Ok(())
+}
+
+#[tokio::test]
+async fn reading_is_free_writing_asks_and_neither_leaves_the_folder() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let outside = stub.folder.path().join("secret");
+    std::fs::write(&outside, "secret").unwrap();
+    #[cfg(unix)]
+    std::os::unix::fs::symlink(&outside, stub.folder.path().join("work/link")).unwrap();
+    let write = |path: &str| ("write_file", json!({"path": path, "content": "milk"}));
+    let read = |path: &str| ("read_file", json!({"path": path}));
+    test.send("Go").await?;
+    let calls = [
+        write("list"),
+        write("a/list"),
+        write("../secret"),
+        read("a/list"),
+        read("../secret"),
+        read("link"),
+        read(outside.to_str().unwrap()),
+        ("write_file", json!([])),
+        ("rm", json!({"path": "a"})),
+    ];
+    stub.request().await.call(&calls).await;
+    test.deny("Not there.").await?;
+    test.allow().await?;
+    test.allow().await?;
+    let history = stub.request().await.say("Done").await;
+    assert_eq!(history[2], "tool: Error: The user did not allow it. Not there.");
+    let succeeded: Vec<_> =
+        test.end_of_turn().await?.tool_results().into_iter().flatten().collect();
+    assert_eq!(
+        (succeeded, history.len()),
+        (vec!["Wrote 4 bytes.".to_owned(), "milk".to_owned()], 11)
+    );
+    assert!(!stub.folder.path().join("work/list").exists());
+    assert_eq!(std::fs::read_to_string(outside).unwrap(), "secret");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_turn_brings_custom_tools_a_model_and_credentials() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let tool = CustomToolDefinition::new("Looks outside.", Map::new(), "weather");
+    let config = AgentTurnConfig::new().with_model("large").with_custom_tools(vec![tool]);
+    let metadata = BTreeMap::from([
+        ("model_base_url".to_owned(), format!("{}/platform/", stub.url)),
+        ("model_token".to_owned(), "platform-key".to_owned()),
+    ]);
+    test.send(UserMessage::from("Go").with_config(config).with_metadata(metadata)).await?;
+    let request = stub.request().await;
+    assert!(
+        request.head.contains("/v1/platform/chat/") && request.head.contains("Bearer platform-key")
+    );
+    assert_eq!(request.body["model"], "large");
+    assert_eq!(request.body["tools"][2]["function"]["name"], "weather");
+    request.call(&[("weather", json!({"city": "Oslo"}))]).await;
+    assert_eq!(test.finish_custom_tool("Snow").await?.input["city"], "Oslo");
+    assert_eq!(stub.request().await.say("Cold").await[2], "tool: Snow");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_cancel_ends_the_request_and_leaves_a_sound_conversation() -> Result<()> {
+    let (mut test, stub) = start().await;
+    test.send("Go").await?;
+    let mut request = stub.request().await;
+    request.respond(200, "").await;
+    test.cancel().await?;
+    assert_eq!(request.stream.read(&mut [0]).await.unwrap_or(0), 0);
+    assert_eq!(test.end_of_turn().await?.outcome(), Some(&TurnOutcome::Canceled));
+
+    test.send("Write").await?;
+    stub.request().await.call(&[("write_file", json!({"path": "a", "content": ""}))]).await;
+    test.interaction().await?;
+    test.send("Wait").await?;
+    test.cancel().await?;
+    test.end_of_turn().await?;
+    test.send("Well?").await?;
+    let history = stub.request().await.say("Stopped").await;
+    assert_eq!(history[3..], ["tool: The call was interrupted.", "user: Wait", "user: Well?"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_models_failure_becomes_its_error_code() -> Result<()> {
+    let (mut test, stub) = start().await;
+    for (status, body, code) in [
+        (401, "bad key own-key", "agent_auth_required"),
+        (429, "slow down", "model_rate_limited_error"),
+        (429, r#"{"error": {"code": "insufficient_quota"}}"#, "billing_error"),
+        (400, "maximum context length", "context_too_large"),
+        (503, "", "model_overloaded_error"),
+        (500, "", "model_request_failed_error"),
+        (200, "data: {\"choices\": []}\n\n", "model_request_failed_error"),
+        (200, "data: {\"error\": {\"code\": 529}}\n\n", "model_overloaded_error"),
+        (200, "data: {\"choices\": [{\"finish_reason\": \"length\"}]}\n\n", "output_limit_reached"),
+    ] {
+        test.send("Go").await?;
+        stub.request().await.respond(status, body).await;
+        let turn = test.end_of_turn().await?;
+        assert_eq!(turn.error().unwrap().type_, code, "{body}");
+        assert!(!turn.to_string().contains("own-key"));
+    }
+    Ok(())
+}

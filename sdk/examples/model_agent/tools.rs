@@ -1,0 +1,118 @@
+//! Two tools inside one folder, and the application's own.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use bma_executor_sdk::executor::Turn;
+use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask};
+use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope};
+use bma_executor_sdk::{BlockText, Result, text_content};
+use cap_std::fs::Dir;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::model::{Function, Tool};
+
+const READ: &str = "read_file";
+const WRITE: &str = "write_file";
+const MAX_READ_BYTES: u64 = 256 << 10;
+
+#[derive(Deserialize)]
+struct Arguments {
+    path: String,
+    content: Option<String>,
+}
+
+/// The folder. No path leads out of it, whether by `..` or by a link.
+pub(crate) struct Workspace(Dir);
+
+fn custom_tools(turn: &Turn) -> impl Iterator<Item = &CustomToolDefinition> {
+    let declared =
+        turn.params().config.iter().flat_map(|config| config.custom_tools.iter().flatten());
+    declared.filter(|tool| ![READ, WRITE].contains(&tool.name.as_str()))
+}
+
+impl Workspace {
+    pub(crate) fn open(folder: &Path) -> io::Result<Self> {
+        Dir::open_ambient_dir(folder, cap_std::ambient_authority()).map(Self)
+    }
+
+    pub(crate) fn tools(turn: &Turn) -> Vec<Tool> {
+        let own = |name: &str, description: &str, members: &[&str]| {
+            let strings =
+                members.iter().map(|name| ((*name).to_owned(), json!({"type": "string"})));
+            let properties: Map<_, _> = strings.collect();
+            let parameters =
+                json!({"type": "object", "properties": properties, "required": members});
+            Tool::Function {
+                name: name.to_owned(),
+                description: description.to_owned(),
+                parameters,
+            }
+        };
+        let mut tools = vec![
+            own(READ, "Reads a text file. The path is relative.", &["path"]),
+            own(WRITE, "Writes a text file. The path is relative.", &["path", "content"]),
+        ];
+        tools.extend(custom_tools(turn).map(|tool| Tool::Function {
+            name: tool.name.clone(),
+            description: tool.description.clone(),
+            parameters: tool.input_schema.clone().into(),
+        }));
+        tools
+    }
+
+    /// Gives what the model is told. A tool's failure is an answer too, so that it can try again.
+    pub(crate) async fn run(
+        &self,
+        turn: &Turn,
+        function: &Function,
+        may_write: &mut bool,
+    ) -> Result<String> {
+        let name = function.name.as_str();
+        let input: Map<String, Value> =
+            serde_json::from_str(&function.arguments).unwrap_or_default();
+        if custom_tools(turn).any(|tool| tool.name == name) {
+            let result = turn.request_custom_tool(name, input).await?.result().await?;
+            let prefix = if result.is_error == Some(true) { "Error: " } else { "" };
+            return Ok(format!("{prefix}{}", result.content.text()));
+        }
+        let arguments = Arguments::deserialize(&input).map_err(|error| error.to_string());
+        let must_ask =
+            name == WRITE && !*may_write && arguments.as_ref().is_ok_and(|it| it.content.is_some());
+        let call = turn.tool_call(name, input, if must_ask { Ask } else { Allow }).await?;
+        let mut denial = None;
+        if must_ask {
+            let approval = call.ask().await?;
+            *may_write = approval.is_allowed() && approval.scope() == InteractionScope::Session;
+            let why = approval.deny_message().unwrap_or_default();
+            denial = (!approval.is_allowed()).then(|| format!("The user did not allow it. {why}"));
+        }
+        let outcome =
+            denial.map_or(arguments, Err).and_then(|arguments| match (name, arguments.content) {
+                (READ, _) => self.read(&arguments.path).map_err(|error| error.to_string()),
+                (WRITE, Some(content)) => {
+                    self.write(&arguments.path, &content).map_err(|error| error.to_string())
+                }
+                (WRITE, None) => Err("`content` is missing".to_owned()),
+                _ => Err("there is no such tool".to_owned()),
+            });
+        match outcome {
+            Ok(text) => call.finish(text_content(&text)).await.map(|()| text),
+            Err(why) => call.fail(why.trim_end()).await.map(|()| format!("Error: {why}")),
+        }
+    }
+
+    fn read(&self, path: &str) -> io::Result<String> {
+        let file = self.0.metadata(path)?;
+        if !file.is_file() || file.len() > MAX_READ_BYTES {
+            return Err(io::Error::other("that is not a plain file of up to 256 KiB"));
+        }
+        io::read_to_string(self.0.open(path)?.take(MAX_READ_BYTES))
+    }
+
+    fn write(&self, path: &str, content: &str) -> io::Result<String> {
+        self.0.create_dir_all(Path::new(path).parent().unwrap_or(Path::new("")))?;
+        self.0.write(path, content).map(|()| format!("Wrote {} bytes.", content.len()))
+    }
+}
