@@ -29,3 +29,18 @@ pub async fn log_of(session: &Session) -> Vec<Entry> {
     }
     log
 }
+
+/// Has rustdoc compile the manual's snippets.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/agents.md")]
+    struct Agents;
+    #[doc = include_str!("../../docs/contract.md")]
+    struct Contract;
+    #[doc = include_str!("../../docs/durability.md")]
+    struct Durability;
+    #[doc = include_str!("../../docs/hosting.md")]
+    struct Hosting;
+}

@@ -29,8 +29,7 @@ impl Postgres {
                 "{test} needs PostgreSQL, and initdb is missing"
             );
             // Past the test runner's capture, so that it is seen.
-            writeln!(std::io::stderr(), "left out, as PostgreSQL is not installed: {test}")
-                .unwrap();
+            let _ = writeln!(std::io::stderr(), "left out, as PostgreSQL is not installed: {test}");
             return None;
         };
         let folder = tempfile::tempdir().unwrap();

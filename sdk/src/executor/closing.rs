@@ -1,4 +1,4 @@
-//! The end of a session: asked for (T6), after a lost lease (C9), or to make room (B6).
+//! The end of a session: asked for, after a lost lease, or to make room.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! One connection, from its token to its close: register, heartbeats, token refresh (C3-C10).
+//! One connection, from its token to its close: register, heartbeats, token refresh.
 
 use std::convert::Infallible;
 use std::future::pending;

@@ -1,4 +1,4 @@
-//! The platform's model credentials, kept fresh (I6).
+//! The platform's model credentials, kept fresh.
 
 use std::fmt;
 use std::time::Duration;

@@ -143,7 +143,7 @@ impl Shared {
         let _ = connection.wait_for(|state| !matches!(state, Connecting | Reconnecting)).await;
     }
 
-    /// Repeats a call until it is answered for good (C14). It gives `None` as soon as `is_wanted`,
+    /// Repeats a call until it is answered for good. It gives `None` as soon as `is_wanted`,
     /// which is asked in the same step as each send, says no.
     pub(super) async fn insist<M: Method>(
         &self,

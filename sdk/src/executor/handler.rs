@@ -134,7 +134,7 @@ impl OpenedTurn {
         let session_ref = self.session_ref.take().or_else(|| earlier_ref.clone());
         let resumed = self.resumed.unwrap_or(session_ref.is_some() && session_ref == earlier_ref);
         let session_ref = session_ref.unwrap_or_else(|| new_id("ref"));
-        let effective = self.effective.take().unwrap_or_else(AgentTurnConfig::new);
+        let effective = self.effective.take().unwrap_or_default();
         let mut result =
             TurnStartResult::new(true, effective, session_ref, resumed, &params.turn_id);
         result.context_rebuilt = self.context_rebuilt;

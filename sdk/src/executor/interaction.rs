@@ -1,4 +1,4 @@
-//! Approvals and questions (I1-I4, B7).
+//! Approvals and questions.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What the outbox file holds (B12), and the changes that wait for its next commit.
+//! What the outbox file holds, and the changes that wait for its next commit.
 //!
 //! The file is a map from integer keys to [`Record`]s. Changes are made under the executor's lock
 //! and committed whole, so the file always shows a state that the executor has been in.

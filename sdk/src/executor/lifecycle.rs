@@ -1,4 +1,4 @@
-//! The task of a turn, from `open_turn` to `turn_ended` (T2, T7).
+//! The task of a turn, from `open_turn` to `turn_ended`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ use crate::{Error, Result};
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped handler may take to unwind. One that blocks its thread is left behind.
 const UNWIND_TIMEOUT: Duration = Duration::from_secs(2);
-/// The type of the `session.error` for a missed deadline (T7). It is no `AgentErrorCode`.
+/// The type of the `session.error` for a missed deadline. It is no `AgentErrorCode`.
 const DEADLINE_ERROR_TYPE: &str = "timeout";
 
 /// Runs a short hook of the user's, so that neither its panic nor its hang spreads.

@@ -1,5 +1,5 @@
-//! One session's unacked events: which to send next, and what each answer means (E1-E9, B3, B4,
-//! B11). It knows no socket, disk or clock.
+//! One session's unacked events: which to send next, and what each answer means.
+//! It knows no socket, disk or clock.
 //!
 //! An event's sequence is its place in the queue, so renumbering is one assignment. An answer
 //! changes the numbering, or discards anything, only if its event travelled alone: within a

@@ -1,4 +1,4 @@
-//! The outbox file (B12): read back at the start, and then written one group of changes at a time.
+//! The outbox file: read back at the start, and then written one group of changes at a time.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;

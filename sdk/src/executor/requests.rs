@@ -159,7 +159,7 @@ fn empty_params() -> Error {
 }
 
 impl Shared {
-    /// Takes a session's requests in the order of their arrival (B1).
+    /// Takes a session's requests in the order of their arrival.
     fn admit(self: &Arc<Self>, state: &mut State, request: Request, reply: Reply) {
         if let Some(session) = state.sessions.get_mut(request.session_id())
             && session.defers()

@@ -1,4 +1,4 @@
-//! One agent session: its phase, what it remembers, and how each request is judged (T2, T4, B1, B2).
+//! One agent session: its phase, what it remembers, and how each request is judged.
 //! It knows no socket, disk or clock.
 
 use std::collections::{HashMap, VecDeque};

@@ -1,4 +1,4 @@
-//! From the environment's variables, or their equals in code, to a way of getting tokens (C1, C2).
+//! From the environment's variables, or their equals in code, to a way of getting tokens.
 
 use std::fmt;
 

@@ -1,5 +1,4 @@
-//! One connection after another: when to try again, when to give up, and how to leave (C6, C9,
-//! C12, B13).
+//! One connection after another: when to try again, when to give up, and how to leave.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Where to connect, and with which token (C1).
+//! Where to connect, and with which token.
 
 use std::fmt;
 use std::time::Duration;

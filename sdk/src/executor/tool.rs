@@ -1,4 +1,4 @@
-//! Tool calls that the agent runs itself, and those that the application runs for it (I5).
+//! Tool calls that the agent runs itself, and those that the application runs for it.
 
 use std::fmt::Write as _;
 
@@ -174,7 +174,7 @@ impl ToolCall {
     }
 }
 
-/// The form of id that the platform adopts as its own (I4).
+/// The form of id that the platform adopts as its own.
 fn approval_id(session_id: &str, turn_id: &str, call_id: &str) -> String {
     let name = [session_id, turn_id, call_id].join("\0");
     let digest = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());

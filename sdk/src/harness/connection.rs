@@ -1,4 +1,4 @@
-//! One executor's socket, from the upgrade to the end of its lease (C5, C10, C12, H1).
+//! One executor's socket, from the upgrade to the end of its lease.
 
 use std::collections::HashSet;
 use std::future::pending;

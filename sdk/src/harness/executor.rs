@@ -1,4 +1,4 @@
-//! Calls to one executor (H2).
+//! Calls to one executor.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Session;
 use super::connection::{Connection, MAX_REQUEST_BYTES};
-use super::hub::{Hub, run_in_order, stopped};
+use super::hub::{Hub, require_ids, run_in_order, stopped};
 use super::ledger::{Caller, Draft};
 use crate::events::to_raw;
 use crate::protocol::capability::Capability;
@@ -24,7 +24,7 @@ use crate::protocol::types::{
     TurnCancelParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
 use crate::rpc::{close, decode};
-use crate::support::{Backoff, MAX_ID_BYTES, is_valid_id, lock};
+use crate::support::{Backoff, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// An executor, by its id, on whichever connection it has to this process. Dropping it does
@@ -362,12 +362,6 @@ fn recast<T: DeserializeOwned>(value: &impl Serialize) -> Result<T> {
 fn fresh(accepted: bool) -> Result<()> {
     let stale = || Error::new(ErrorKind::Stale, "the agent no longer waits for this answer");
     accepted.then_some(()).ok_or_else(stale)
-}
-
-fn require_ids<const N: usize>(ids: [&str; N]) -> Result<()> {
-    let unfit =
-        || Error::refused(Code::INVALID_PARAMS, format!("each id has 1 to {MAX_ID_BYTES} bytes"));
-    ids.into_iter().all(is_valid_id).then_some(()).ok_or_else(unfit)
 }
 
 impl fmt::Debug for Executor {

@@ -16,8 +16,9 @@ use super::Executor;
 use super::connection::Connection;
 use super::platform::{DynPlatform, Gate, StoreCall};
 use super::slot::Slot;
+use crate::protocol::types::JsonRpcErrorCode as Code;
 use crate::rpc::Routes;
-use crate::support::{OwnedTask, lock, spawn_if_running};
+use crate::support::{MAX_ID_BYTES, OwnedTask, is_valid_id, lock, spawn_if_running};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -105,6 +106,12 @@ pub(super) fn run_in_order(work: impl Future<Output = ()> + Send + 'static) {
     if started.is_pending() {
         spawn_if_running(work.map(drop).in_current_span());
     }
+}
+
+pub(super) fn require_ids<const N: usize>(ids: [&str; N]) -> Result<()> {
+    let unfit =
+        || Error::refused(Code::INVALID_PARAMS, format!("each id has 1 to {MAX_ID_BYTES} bytes"));
+    ids.into_iter().all(is_valid_id).then_some(()).ok_or_else(unfit)
 }
 
 pub(super) fn stopped() -> Error {

@@ -1,4 +1,4 @@
-//! Which connection an executor is on, across processes, and what happens when it has none (B10).
+//! Which connection an executor is on, across processes, and what happens when it has none.
 //!
 //! Each executor has a record in the store. The process that holds its socket keeps raising the
 //! record's version, so another can tell that it is alive without the two sharing a clock.

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, Registering, millis};
 use super::entry::Received;
-use super::hub::{Hub, run_in_order};
+use super::hub::{Hub, require_ids, run_in_order};
 use super::{Executor, StoredEvent};
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
@@ -23,7 +23,7 @@ use crate::protocol::types::{
     SessionEventDeltaParams, SessionEventResult,
 };
 use crate::rpc::{Inbound, Peer, Reply, close, decode};
-use crate::support::{MAX_ID_BYTES, is_valid_id, lock, timestamp_in};
+use crate::support::{is_valid_id, lock, timestamp_in};
 use crate::{Error, ErrorKind, Result};
 
 /// Requests that one connection may have in flight, in each direction. Heartbeats are on top.
@@ -230,7 +230,7 @@ fn answer<T: serde::Serialize>(
     });
 }
 
-/// What tells an agent's event from one of an assigned session (H4).
+/// What tells an agent's event from one of an assigned session.
 fn has_event_id(params: &str) -> bool {
     #[derive(Deserialize)]
     struct Probe {
@@ -242,13 +242,6 @@ fn has_event_id(params: &str) -> bool {
 fn require(holds: bool, rule: &str) -> Result<()> {
     let broken = || Error::refused(Code::INVALID_PARAMS, format!("invalid params: {rule}"));
     holds.then_some(()).ok_or_else(broken)
-}
-
-fn require_ids<const N: usize>(ids: [&str; N]) -> Result<()> {
-    match ids.into_iter().all(is_valid_id) {
-        true => Ok(()),
-        false => require(false, &format!("each id has 1 to {MAX_ID_BYTES} bytes")),
-    }
 }
 
 impl Received {

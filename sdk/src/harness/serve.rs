@@ -1,4 +1,4 @@
-//! The ways in: listeners, accepted streams and in-process links, each through the upgrade (C3).
+//! The ways in: listeners, accepted streams and in-process links, each through the upgrade.
 
 use std::io;
 use std::sync::Arc;

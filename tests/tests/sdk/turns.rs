@@ -161,8 +161,8 @@ async fn each_way_to_fail_ends_its_own_turn_only() -> Result<()> {
             }
             "io" => Err(std::io::Error::other("disk"))?,
             "panic" => panic!("as asked"),
-            "large" => Ok(drop(turn.say("x".repeat(2000)).await?)),
-            "status" => Ok(drop(turn.emit(SessionStatusRunningEvent::new()).await?)),
+            "large" => Ok(turn.say("x".repeat(2000)).await.map(drop)?),
+            "status" => Ok(turn.emit(SessionStatusRunningEvent::new()).await.map(drop)?),
             "hang" => pending().await,
             _ => Ok(()),
         }

@@ -88,7 +88,7 @@ fn no_sequence_from_a_peer_overflows() {
     }
 }
 
-/// The platform as E2, E7 and E9 have it.
+/// The platform: it acks by sequence, has epochs, and drops a repeated idempotency key.
 #[derive(Default)]
 struct Platform {
     acked: i64,
@@ -233,7 +233,7 @@ fn run_world(seed: u64) -> World {
         if random.u8(..5) == 0 {
             world.drain();
             // A restart without a file, against a harness without epochs. A count of 1 is the one
-            // case that no sender can tell (E8).
+            // case that no sender can tell.
             if world.platform.acked != 1 {
                 world.outbox = Outbox::default();
             }

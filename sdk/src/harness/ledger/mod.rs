@@ -1,4 +1,4 @@
-//! The harness's account of one session: who owns it, what is acked, and what is open (B8-B10).
+//! The harness's account of one session: who owns it, what is acked, and what is open.
 //! It knows no socket, store or clock: each step changes a [`Draft`], which is then committed whole.
 
 mod calls;

@@ -15,7 +15,7 @@ const MAX_OPEN_INTERACTIONS: usize = 64;
 const MAX_OPEN_CUSTOM_CALLS: usize = 256;
 
 impl Draft<'_> {
-    /// Takes an event if it is the next (E2), and gives the highest sequence that is acked.
+    /// Takes an event if it is the next, and gives the highest sequence that is acked.
     pub(in crate::harness) fn event(
         &mut self,
         caller: Caller<'_>,
@@ -136,7 +136,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Another executor's word changes nothing, and neither does old news (B8, B9).
+    /// Another executor's word changes nothing, and neither does old news.
     pub(in crate::harness) fn session_ended(&mut self, caller: Caller<'_>, reason: &str) {
         if self.attach(caller).is_err() {
             return;

@@ -120,7 +120,7 @@ impl PostgresStore {
                     }
                 }
                 // Silence can also be a link that died without closing.
-                Err(_) => drop(in_time(sqlx::query("SELECT 1").execute(&mut listener)).await?),
+                Err(_) => _ = in_time(sqlx::query("SELECT 1").execute(&mut listener)).await?,
             }
         }
     }
