@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 const EXECUTOR_ID: &str = "agent";
 
 /// Chat with an agent. A line starts a turn or steers the running one. Ctrl-C cancels the turn,
-/// and Ctrl-D leaves.
+/// and Ctrl-D leaves. The agent's token is new at each start, unless BMA_WS_TOKEN is set.
 #[derive(Parser)]
 struct Options {
     /// The address that the agent connects to.
