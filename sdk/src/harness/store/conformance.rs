@@ -21,6 +21,7 @@ pub async fn check_conformance(store: &impl Store) -> Result<(), StoreError> {
     keys_are_unique(store).await?;
     text_survives(store).await?;
     logs_are_read_in_pages(store).await?;
+    long_logs_keep_apart(store).await?;
     open_sessions_are_listed(store).await?;
     one_of_a_race_wins(store).await
 }
@@ -115,6 +116,20 @@ async fn logs_are_read_in_pages(store: &impl Store) -> Result<(), StoreError> {
     let expected = (0..25).map(|position| position.to_string().into()).collect();
     expect("a log is read whole and in order", whole_log(store, id).await?, expected)?;
     expect("nothing is read past the end", store.read(id, u64::MAX, 7).await?, Vec::new())
+}
+
+async fn long_logs_keep_apart(store: &impl Store) -> Result<(), StoreError> {
+    let ids = [new_id("check"), new_id("check")];
+    for round in 0..9 {
+        for id in &ids {
+            store.commit(step(id, round + 1, round * 50, &[""; 50])).await?;
+        }
+    }
+    let expected: Vec<_> = (0..450).map(|position| position.to_string().into()).collect();
+    for id in &ids {
+        expect("logs that grow in turns keep apart", &whole_log(store, id).await?, &expected)?;
+    }
+    Ok(())
 }
 
 async fn open_sessions_are_listed(store: &impl Store) -> Result<(), StoreError> {

@@ -10,6 +10,9 @@ use super::{Commit, Committed, NewEntry, StoreError, Versioned};
 const MAX_GROUP_COMMITS: usize = 256;
 const MAX_GROUP_ENTRIES: usize = 1024;
 const MAX_GROUP_BYTES: usize = 16 << 20;
+/// So many commits that came during a write are a group already. Theirs then runs beside the acks
+/// of the last, and not after them.
+const BACKLOG: usize = 4;
 
 type Queued = (Commit, oneshot::Sender<Result<Committed, StoreError>>);
 
@@ -50,6 +53,7 @@ struct Intake {
 impl Intake {
     async fn next_group(&mut self) -> Option<Vec<Queued>> {
         let Self { queue, waiting } = self;
+        let has_backlog = waiting.len() + queue.len() >= BACKLOG;
         if waiting.is_empty() {
             waiting.push_back(queue.recv().await?);
         }
@@ -57,6 +61,9 @@ impl Intake {
         while waiting.len() < MAX_GROUP_COMMITS {
             let room = MAX_GROUP_COMMITS - waiting.len();
             waiting.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
+            if has_backlog {
+                break;
+            }
             tokio::task::yield_now().await;
             if queue.is_empty() {
                 break;

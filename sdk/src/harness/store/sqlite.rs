@@ -11,6 +11,10 @@ use super::{Commit, Committed, Store, StoreError, Versioned};
 use crate::harness::AgentPlatform;
 use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
 
+/// An index by position would cost a page for each session in each commit. So `positions` is filled
+/// once in this many entries, and a read also scans those after `indexed`.
+const MAX_UNINDEXED: usize = 512;
+
 const FORMAT: Format = Format {
     name: "SQLite store",
     application_id: i32::from_be_bytes(*b"BMAs"),
@@ -21,8 +25,14 @@ const FORMAT: Format = Format {
         CREATE INDEX open_states ON states (holder) WHERE holder IS NOT NULL;
         CREATE TABLE entries (
             id BLOB NOT NULL, position INTEGER NOT NULL, key BLOB, json BLOB NOT NULL,
-            PRIMARY KEY (id, position)
+            serial INTEGER PRIMARY KEY
         ) STRICT;
+        CREATE TABLE positions (
+            id BLOB NOT NULL, position INTEGER NOT NULL, serial INTEGER NOT NULL,
+            PRIMARY KEY (id, position)
+        ) STRICT, WITHOUT ROWID;
+        CREATE TABLE indexed (serial INTEGER NOT NULL) STRICT;
+        INSERT INTO indexed VALUES (0);
         CREATE UNIQUE INDEX entry_keys ON entries (key, id) WHERE key IS NOT NULL"],
     locking: "PRAGMA locking_mode = NORMAL",
     vacuum: "PRAGMA auto_vacuum = NONE",
@@ -49,7 +59,7 @@ impl SqliteStore {
         let pool = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
         Ok(Self {
             readers: pool.connect_lazy_with(options(&file)),
-            commits: CommitQueue::spawn(writer),
+            commits: CommitQueue::spawn(Writer { connection: writer, unindexed: MAX_UNINDEXED }),
         })
     }
 }
@@ -67,8 +77,16 @@ impl Store for SqliteStore {
     }
 
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
-        let sql =
-            "SELECT json FROM entries WHERE id = ? AND position >= ? ORDER BY position LIMIT ?";
+        let sql = "
+            SELECT json FROM entries WHERE serial IN (
+                SELECT serial FROM (
+                    SELECT serial FROM positions WHERE id = ?1 AND position >= ?2 ORDER BY position LIMIT ?3
+                )
+                UNION ALL
+                SELECT serial FROM entries
+                WHERE serial > (SELECT serial FROM indexed) AND id = ?1 AND position >= ?2
+            )
+            ORDER BY serial LIMIT ?3";
         let query = sqlx::query_scalar(sql)
             .bind(id.as_bytes())
             .bind(signed(from))
@@ -101,7 +119,13 @@ impl AgentPlatform for SqliteStore {
     }
 }
 
-impl GroupWriter for SqliteConnection {
+struct Writer {
+    connection: SqliteConnection,
+    /// Entries since `positions` was brought up to date. An earlier process may have left some.
+    unindexed: usize,
+}
+
+impl GroupWriter for Writer {
     async fn write(&mut self, group: &[Commit]) -> sqlx::Result<()> {
         // OR FAIL spares SQLite a journal for each statement. A failure rolls all back anyway.
         let mut script = QueryBuilder::new(
@@ -120,8 +144,9 @@ impl GroupWriter for SqliteConnection {
             ") WHERE true ON CONFLICT (id) DO UPDATE
              SET version = excluded.version, holder = excluded.holder, state = excluded.state;",
         );
-        for entries in entries_of(group).chunks(ROWS_PER_STATEMENT) {
-            script.push("INSERT OR FAIL INTO entries ").push_values(
+        let entries = entries_of(group);
+        for entries in entries.chunks(ROWS_PER_STATEMENT) {
+            script.push("INSERT OR FAIL INTO entries (id, position, key, json) ").push_values(
                 entries,
                 |mut row, (id, entry)| {
                     row.push_bind(*id).push_bind(signed(entry.position));
@@ -131,6 +156,17 @@ impl GroupWriter for SqliteConnection {
             );
             script.push(";");
         }
-        commit_script(self, script).await
+        let unindexed = self.unindexed + entries.len();
+        let is_due = unindexed >= MAX_UNINDEXED;
+        if is_due {
+            script.push(
+                "INSERT OR IGNORE INTO positions SELECT id, position, serial FROM entries
+                 WHERE serial > (SELECT serial FROM indexed);
+                 UPDATE indexed SET serial = coalesce((SELECT max(serial) FROM entries), 0);",
+            );
+        }
+        commit_script(&mut self.connection, script).await?;
+        self.unindexed = if is_due { 0 } else { unindexed };
+        Ok(())
     }
 }
