@@ -53,7 +53,7 @@ impl Shared {
         turn: Option<Turn>,
         cause: StopCause,
     ) {
-        let had_turn = turn.is_some();
+        let is_unannounced = cause == StopCause::LeaseExpired && turn.is_some();
         if let Some(turn) = turn {
             turn.finished().await;
         }
@@ -76,14 +76,15 @@ impl Shared {
                 return replies.into_iter().for_each(|reply| reply.fail(&error));
             }
             session.is_open = false;
-            for turn in std::mem::take(&mut session.memory).turns {
-                state.journal.delete(turn.key);
+            // A harness that does not hear of the close can still repeat the turn's start.
+            if !is_unannounced {
+                session.forget_turns(&mut state.journal);
             }
             record_session(&mut state.journal, &session_id, session);
             state.tidy(&session_id);
             replies.into_iter().for_each(|reply| reply.ok(&SessionCloseResult::new(true)));
         }
-        if cause == StopCause::LeaseExpired && had_turn {
+        if is_unannounced {
             return;
         }
         // Once the session is reopened, this would be news of the wrong conversation.

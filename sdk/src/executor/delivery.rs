@@ -239,6 +239,7 @@ impl State {
             session.flushes = Vec::new();
             session.deferred.shrink_to_fit();
         } else {
+            session.forget_turns(&mut self.journal);
             self.journal.delete(session.key);
             self.sessions.remove(session_id);
         }

@@ -101,10 +101,11 @@ impl Shared {
             let state = &mut *self.lock();
             let key = state.next_serial();
             let session = state.sessions.get_mut(session_id).ok_or_else(stopped)?;
-            let known_ref = session.memory.turns.back().and_then(|last| {
-                let last: TurnStartResult = serde_json::from_str(last.result.get()).ok()?;
-                Some(last.executor_session_ref)
-            });
+            let known_ref =
+                session.memory.turns.back().filter(|_| session.is_open).and_then(|last| {
+                    let last: TurnStartResult = serde_json::from_str(last.result.get()).ok()?;
+                    Some(last.executor_session_ref)
+                });
             let result = opened.result(turn.params(), known_ref);
             let past = PastTurn { key, id: turn_id.clone(), result: to_raw(&result) };
             if let Some(forgotten) = session.memory.remember_turn(past) {

@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use tokio::sync::oneshot;
 
 use super::Turn;
+use super::journal::Journal;
 use super::outbox::Outbox;
 use crate::protocol::types::{
     AgentCustomToolResultParams, InteractionResponseParams, JsonRpcErrorCode as Code,
@@ -172,6 +173,10 @@ impl Session {
             Phase::InHook => true,
             Phase::Running(running) => running.rejection.is_some(),
         }
+    }
+
+    pub(super) fn forget_turns(&mut self, journal: &mut Journal) {
+        std::mem::take(&mut self.memory).turns.iter().for_each(|turn| journal.delete(turn.key));
     }
 
     pub(super) fn is_at_rest(&self) -> bool {

@@ -28,6 +28,8 @@ pub(super) enum Live {
     Delta(u64, Arc<SessionEventDeltaParams>),
     /// The store has more.
     Grown,
+    /// The log is this long. A commit that was given up on can land unannounced.
+    Reached(u64),
 }
 
 pub(super) struct Slot {
@@ -95,7 +97,11 @@ impl Hub {
 
     async fn load(&self, slot: &Slot) -> Result<(u64, Ledger)> {
         match self.ask_store(self.platform.load(&slot.store_id)).await? {
-            Some(stored) => Ok((stored.version, Ledger::parse(&stored.state)?)),
+            Some(stored) => {
+                let ledger = Ledger::parse(&stored.state)?;
+                slot.publish(|| Live::Reached(ledger.next_position));
+                Ok((stored.version, ledger))
+            }
             None => Ok((0, Ledger::empty())),
         }
     }

@@ -146,6 +146,7 @@ impl Reader {
             Live::Stored(entry) => self.held = Some((entry.position, Update::Stored(entry))),
             Live::Delta(position, delta) => self.held = Some((position, Update::Delta(delta))),
             Live::Grown => self.store_has_more = true,
+            Live::Reached(length) => self.store_has_more |= length > self.position,
         }
     }
 

@@ -208,6 +208,23 @@ async fn an_executor_back_after_its_lease_has_its_turn_cancelled_and_its_events_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_turn_that_has_ended_in_the_log_and_blocks_a_start_is_cancelled() {
+    let harness = harness_with(MemoryStore::new());
+    let mut peer = RawPeer::executor(&harness, "token-a", &[]).await;
+    open_turn(&harness, &mut peer, "s").await;
+    let mut idle = event("s", 1, "");
+    idle["event"] = json!({"type": "session.status_idle", "stop_reason": {"type": "end_turn"},
+        "turn_outcome": "completed"});
+    peer.call("session.event", idle).await;
+    peer.call("session.event", event("s", 2, "it runs again")).await;
+
+    tokio::spawn(async move { harness.session("s").send("next").await });
+    let start = peer.expect("turn.start").await;
+    peer.refuse(&start, -32013).await;
+    assert_eq!(peer.expect("turn.cancel").await["params"]["turn_id"], "t");
+}
+
+#[tokio::test(start_paused = true)]
 async fn events_of_assigned_sessions_go_to_the_applications_handler() -> Result<()> {
     let harness = Harness::builder(MemoryStore::new())
         .token("token-a", "a")

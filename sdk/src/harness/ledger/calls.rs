@@ -55,7 +55,10 @@ impl Draft<'_> {
         if let Some(repeated) =
             self.ledger.turns.iter_mut().find(|turn| *turn.id == *params.turn_id)
         {
-            repeated.start.iter_mut().for_each(|start| start.standing = Standing::InDoubt);
+            if let Some(start) = &mut repeated.start {
+                start.standing = Standing::InDoubt;
+                start.repeated_in_close = matches!(self.ledger.closure, Closure::Asked(_));
+            }
             return Ok(());
         }
         if was_logged {
@@ -75,6 +78,7 @@ impl Draft<'_> {
         let start = Start {
             input: TurnInputParams::new(input.clone(), input_id, session_id, turn_id).into(),
             follows_close: self.ledger.closure != Closure::Open,
+            repeated_in_close: false,
             standing: Standing::Sent,
         };
         self.ledger.turns.push(OpenTurn { id: turn_id.as_str().into(), start: Some(start) });

@@ -48,7 +48,7 @@ pub(super) struct Ledger {
     expects_ended: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub(super) session_ref: Option<Arc<str>>,
-    /// A turn that was failed for its executor's absence, and may still be running there.
+    /// A turn that has ended in the log, and may still be running on its executor.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) abandoned_turn: Option<Arc<str>>,
     /// More than one while a turn starts before the last one's idle event has arrived.
@@ -89,6 +89,9 @@ pub(super) struct Start {
     input: Arc<TurnInputParams>,
     /// Whether it was sent after a close, so that accepting it proves the close.
     follows_close: bool,
+    /// Whether it was sent again while a close was under way, so that it may outlive that close.
+    #[serde(default, skip_serializing_if = "is_default")]
+    repeated_in_close: bool,
     standing: Standing,
 }
 
@@ -320,7 +323,11 @@ impl<'a> Draft<'a> {
 
     fn close(&mut self, reason: &str) {
         self.fail_accepted_turns("the session was closed");
-        self.ledger.turns.retain(|turn| turn.standing() == Some(Standing::Sent));
+        self.ledger.turns.retain_mut(|turn| {
+            turn.start.as_mut().is_some_and(|start| {
+                std::mem::take(&mut start.repeated_in_close) || start.standing == Standing::Sent
+            })
+        });
         self.ledger.abandoned_turn = None;
         self.begin_epoch();
         self.ledger.conversation += 1;

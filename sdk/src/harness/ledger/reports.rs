@@ -44,6 +44,11 @@ impl Draft<'_> {
             self.follow(stored)?;
             self.append_json(Record::Event(stored.clone()), Some(key), event.json.clone());
         } else {
+            if matches!(stored.event, AgentEvent::SessionStatusIdle(_)) {
+                self.ledger.abandoned_turn.take_if(|id| **id == *stored.turn_id);
+            } else if self.ledger.running_turn().is_none() {
+                self.ledger.abandoned_turn = Some(stored.turn_id.as_str().into());
+            }
             self.append(Record::LateEvent(stored.clone()), Some(key), event.params());
         }
         self.ledger.acked = expected;

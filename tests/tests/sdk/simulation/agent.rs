@@ -13,6 +13,8 @@ use serde_json::Map;
 pub(super) struct Run {
     pub(super) session_id: String,
     pub(super) turn_id: String,
+    /// How many processes had died before its own.
+    pub(super) life: usize,
     pub(super) emitted: usize,
     pub(super) flushed: usize,
     /// Read, or reported as unread.
@@ -60,6 +62,7 @@ impl AgentHandler for Talker {
         diary.runs.push(Run {
             session_id: params.session_id.clone(),
             turn_id: params.turn_id.clone(),
+            life: self.crashes_before,
             inputs: vec![params.input_id.clone()],
             has_crashed: diary.crashes > self.crashes_before,
             ..Run::default()

@@ -79,6 +79,13 @@ pub(super) fn check(
         assert!(said.get(&index).unwrap_or(&0) >= &owed, "lost events of {run:?}");
         assert!(run.has_ended || run.has_crashed, "left hanging: {run:?}");
     }
+    // A close, like a crash, makes the executor forget a start that the harness then repeats.
+    if !log.iter().any(|entry| matches!(entry.record, Record::SessionClosed(_))) {
+        let mut begun = BTreeSet::new();
+        for (_, run) in runs() {
+            assert!(begun.insert((run.life, &run.turn_id)), "ran twice: {run:?}");
+        }
+    }
     for (input_id, turn_id) in taken {
         let reached = |run: &super::agent::Run| run.has_crashed || run.inputs.contains(input_id);
         assert!(

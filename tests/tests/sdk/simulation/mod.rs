@@ -22,6 +22,9 @@ use crate::seconds;
 
 const SESSIONS: [&str; 3] = ["s0", "s1", "s2"];
 const MESSAGES_PER_SESSION: usize = 5;
+/// Seeds beyond the usual range, with rare orders of events: a start that is repeated after a lost
+/// lease, a commit that outlives its harness, and a start that is repeated during a close.
+const RARE_SEEDS: [u64; 3] = [617, 2463, 3453];
 
 fn millis(random: &mut Rng, up_to: u64) -> Duration {
     Duration::from_millis(random.u64(..=up_to))
@@ -201,11 +204,15 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) {
 
 #[test]
 fn nothing_is_lost_repeated_or_left_hanging() {
-    let range = std::env::var("SIMULATION_SEEDS").unwrap_or_else(|_| "0..500".to_owned());
-    let (from, to) = range.split_once("..").unwrap();
-    let (seeds, mut totals) =
-        (from.parse().unwrap()..to.parse().unwrap(), audit::Totals::default());
-    for seed in seeds.clone() {
+    let seeds: Vec<u64> = match std::env::var("SIMULATION_SEEDS") {
+        Ok(range) => {
+            let (from, to) = range.split_once("..").unwrap();
+            (from.parse().unwrap()..to.parse().unwrap()).collect()
+        }
+        Err(_) => (0..500).chain(RARE_SEEDS).collect(),
+    };
+    let mut totals = audit::Totals::default();
+    for &seed in &seeds {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().start_paused(true).build().unwrap();
         let run = std::panic::AssertUnwindSafe(|| runtime.block_on(simulate(seed, &mut totals)));
@@ -216,8 +223,5 @@ fn nothing_is_lost_repeated_or_left_hanging() {
         );
     }
     println!("{totals:?}");
-    assert!(
-        seeds.count() < 100 || totals.covers_every_ending(),
-        "the chaos is too mild: {totals:?}"
-    );
+    assert!(seeds.len() < 100 || totals.covers_every_ending(), "the chaos is too mild: {totals:?}");
 }
