@@ -92,7 +92,17 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::Refused`] with a conflict while another executor has a turn open in the session.
     pub async fn start_turn(&self, params: TurnStartParams) -> Result<TurnStartResult> {
-        let result = self.recorded_start(params).await?;
+        self.start(params, false).await
+    }
+
+    /// With `only_in_doubt`, a turn whose fate is known by now is not sent again: its executor may
+    /// have forgotten it, and would run it twice.
+    pub(super) async fn start(
+        &self,
+        params: TurnStartParams,
+        only_in_doubt: bool,
+    ) -> Result<TurnStartResult> {
+        let result = self.recorded_start(params, only_in_doubt).await?;
         result.accepted.then_some(result).ok_or_else(|| Error::busy("the turn was not accepted"))
     }
 
@@ -172,7 +182,7 @@ impl Executor {
     /// Those of [every call](Self).
     pub async fn call<M: ExecutorServes>(&self, params: M::Params) -> Result<M::Result> {
         match M::NAME {
-            m::TurnStart::NAME => recast(&self.recorded_start(recast(&params)?).await?),
+            m::TurnStart::NAME => recast(&self.recorded_start(recast(&params)?, false).await?),
             m::TurnInput::NAME => recast(&self.recorded_input(recast(&params)?).await?),
             m::SessionClose::NAME => recast(&self.recorded_close(recast(&params)?).await?),
             m::InteractionResponse::NAME => recast(&self.recorded_answer(recast(&params)?).await?),
@@ -208,7 +218,11 @@ impl Executor {
         }
     }
 
-    async fn recorded_start(&self, params: TurnStartParams) -> Result<TurnStartResult> {
+    async fn recorded_start(
+        &self,
+        params: TurnStartParams,
+        only_in_doubt: bool,
+    ) -> Result<TurnStartResult> {
         require_ids([&params.session_id, &params.turn_id, &params.input_id])?;
         self.connection_for::<m::TurnStart>(&params)?;
         let key = self.hub.ledger(&params.session_id).await?.turn_key(&params.turn_id);
@@ -216,7 +230,12 @@ impl Executor {
         self.recorded::<m::TurnStart>(
             params.session_id.clone(),
             params,
-            move |draft, caller, params| draft.before_start(caller, params, was_logged),
+            move |draft, caller, params| {
+                if only_in_doubt && !draft.ledger.is_starting(&params.turn_id) {
+                    return Err(Error::refused(Code::CONFLICT, "the start is no longer in doubt"));
+                }
+                draft.before_start(caller, params, was_logged)
+            },
             |draft, caller, params, answer| draft.after_start(caller, &params.turn_id, answer),
         )
         .await
@@ -305,8 +324,8 @@ impl Executor {
                 Ok(()) => call.send(done),
                 // The commit may have happened, and must not stand for a call that was never sent.
                 Err(error) if error.kind() == ErrorKind::Storage => {
-                    let _ = done.send(Err(error));
-                    let _ = call.record(Err(crate::rpc::Failure::NotSent.into())).await;
+                    let _ = done.send(Err(error.clone()));
+                    let _ = call.record(Err(error)).await;
                 }
                 Err(error) => drop(done.send(Err(error))),
             }

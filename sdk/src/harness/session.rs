@@ -199,7 +199,7 @@ impl Session {
         };
         let mut start = start.clone();
         start.executor_session_ref = ledger.session_ref.as_deref().map(str::to_owned);
-        let result = executor.start_turn(start).await;
+        let result = executor.start(start, ledger.is_open(own_turn)).await;
         // Nobody can answer a turn that has ended in the log, so it might never make room.
         if let (Err(error), Some(turn_id)) = (&result, &ledger.abandoned_turn)
             && error.code() == Some(Code::CONFLICT)

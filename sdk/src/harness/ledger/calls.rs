@@ -97,7 +97,7 @@ impl Draft<'_> {
         let is_it = |turn: &OpenTurn| &*turn.id == turn_id;
         match answer {
             Ok(result) if result.accepted => {
-                let was_starting = self.ledger.turns.iter().any(|t| is_it(t) && t.start.is_some());
+                let was_starting = self.ledger.is_starting(turn_id);
                 let is_open = self.confirm(turn_id);
                 if self.ledger.closure != Closure::Closed {
                     let session_ref = Some(result.executor_session_ref.as_str());
@@ -112,6 +112,16 @@ impl Draft<'_> {
             Err(error) if is_unknown(error) => {
                 let unanswered = self.ledger.turns.iter_mut().filter(|turn| is_it(turn));
                 unanswered.for_each(|turn| turn.demote(Standing::InDoubt));
+            }
+            // This attempt was not sent, and the mark in the ledger may be an earlier one's.
+            Err(error) if error.kind() == ErrorKind::Storage => {
+                let is_marked =
+                    |turn: &&mut OpenTurn| is_it(turn) && turn.standing() == Some(Standing::Sent);
+                self.ledger
+                    .turns
+                    .iter_mut()
+                    .filter(is_marked)
+                    .for_each(|turn| turn.demote(Standing::Lapsed));
             }
             // An attempt that was not sent, or not looked at, says nothing about an earlier one.
             Err(error) if error.is_retryable() => {
@@ -143,7 +153,9 @@ impl Draft<'_> {
         params: &TurnInputParams,
         accepted: Result<bool, &Error>,
     ) {
-        let says_nothing = |error: &Error| is_unknown(error) || error.kind() == ErrorKind::Offline;
+        let says_nothing = |error: &Error| {
+            is_unknown(error) || matches!(error.kind(), ErrorKind::Offline | ErrorKind::Storage)
+        };
         if !self.is_owned_by(caller) || accepted.is_err_and(says_nothing) {
             return;
         }

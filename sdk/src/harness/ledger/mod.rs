@@ -154,6 +154,11 @@ impl Ledger {
         format!("turn:{}:{turn_id}", self.conversation)
     }
 
+    /// Whether the turn was sent, and is not known to have been accepted.
+    pub(super) fn is_starting(&self, turn_id: &str) -> bool {
+        self.turns.iter().any(|turn| &*turn.id == turn_id && turn.start.is_some())
+    }
+
     pub(super) fn is_open(&self, turn_id: &str) -> bool {
         self.turns.iter().any(|turn| &*turn.id == turn_id)
     }

@@ -22,9 +22,14 @@ use crate::seconds;
 
 const SESSIONS: [&str; 3] = ["s0", "s1", "s2"];
 const MESSAGES_PER_SESSION: usize = 5;
-/// Seeds beyond the usual range, with rare orders of events: a start that is repeated after a lost
-/// lease, a commit that outlives its harness, and a start that is repeated during a close.
-const RARE_SEEDS: [u64; 3] = [617, 2463, 3453];
+/// Seeds beyond the usual range, with rare orders of events.
+const RARE_SEEDS: [u64; 5] = [
+    617,    // a start is repeated after a lost lease
+    2463,   // a commit outlives its harness
+    3453,   // a start is repeated during a close
+    12_970, // the store fails under a repeated start
+    32_268, // a turn ends while its start is being repeated
+];
 
 fn millis(random: &mut Rng, up_to: u64) -> Duration {
     Duration::from_millis(random.u64(..=up_to))
