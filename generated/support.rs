@@ -13,18 +13,64 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 /// Members that this revision of the contract does not know.
 pub type Members = BTreeMap<String, Value>;
-/// Reads a member that is present, so that `null` differs from absent.
-pub fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
-    input: D,
-) -> Result<Option<T>, D::Error> {
-    T::deserialize(input).map(Some)
+/// Reads a value as other languages write it. With `WHOLE`, `1.0` and `1e3` are integers. With
+/// `SPARSE`, a map's entry of `null` is no entry.
+pub fn read<
+    'de,
+    const WHOLE: bool,
+    const SPARSE: bool,
+    T: DeserializeOwned,
+    D: Deserializer<'de>,
+>(input: D) -> Result<T, D::Error> {
+    if !WHOLE && !SPARSE {
+        return T::deserialize(input);
+    }
+    let mut value = Value::deserialize(input)?;
+    if let (true, Value::Object(entries)) = (SPARSE, &mut value) {
+        entries.retain(|_, entry| !entry.is_null());
+    }
+    convert(if WHOLE { whole(value) } else { value })
 }
 
-/// Reads a member that may be `null` but not absent.
-pub fn required<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
-    input: D,
-) -> Result<T, D::Error> {
-    T::deserialize(input)
+/// Reads a member that is present, so that `null` differs from absent.
+pub fn present<
+    'de,
+    const WHOLE: bool,
+    const SPARSE: bool,
+    T: DeserializeOwned,
+    D: Deserializer<'de>,
+>(input: D) -> Result<Option<T>, D::Error> {
+    read::<WHOLE, SPARSE, T, D>(input).map(Some)
+}
+
+/// Reads a required list or object. Go writes an empty one as `null`.
+pub fn or_empty<
+    'de,
+    const WHOLE: bool,
+    const SPARSE: bool,
+    T: DeserializeOwned + Default,
+    D: Deserializer<'de>,
+>(input: D) -> Result<T, D::Error> {
+    read::<WHOLE, SPARSE, Option<T>, D>(input).map(Option::unwrap_or_default)
+}
+
+/// `value`, with each number that is whole as an integer.
+pub fn whole(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(whole).collect(),
+        Value::Object(entries) => {
+            entries.into_iter().map(|(name, entry)| (name, whole(entry))).collect()
+        }
+        _ => {
+            match value.as_f64() {
+                Some(
+                    number,
+                ) if value.is_f64() && number.fract() == 0.0
+                    && number.abs() < i64::MAX as f64 => Value::from(number as i64),
+                _ => value,
+            }
+        }
+    }
 }
 
 pub fn member(owner: &impl Serialize, name: &str) -> Option<Value> {
@@ -90,7 +136,7 @@ impl<'de, T: HasConstant<N>, const N: usize> Deserialize<'de> for Fixed<T, N> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let matches = match T::VALUE {
             Constant::Text(text) => Text::deserialize(input)?.0 == text,
-            Constant::Integer(number) => i64::deserialize(input)? == number,
+            Constant::Integer(number) => read::<true, false, i64, D>(input)? == number,
             Constant::Flag(flag) => bool::deserialize(input)? == flag,
         };
         if matches {
@@ -128,6 +174,7 @@ pub fn tagged<'de, T: Tagged, D: Deserializer<'de>>(input: D) -> Result<T, D::Er
             while let Some((Text(name), value)) = rest.next_entry::<Text<'de>, Value>()?
             {
                 if name == T::TAG {
+                    let value = whole(value);
                     let tag = Some((T::TAG, &value));
                     let replay = Replay {
                         tag,

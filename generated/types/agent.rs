@@ -40,7 +40,11 @@ pub struct AgentCapability {
     /// How many turns may run at a time. Idle sessions do not count.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_sessions: ::std::option::Option<i64>,
     /// It offers the model the MCP tools of a turn's configuration.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -351,6 +355,7 @@ pub struct AgentCustomToolUseEvent {
     #[serde(rename = "type")]
     type_: support::Fixed<AgentCustomToolUseEvent, 0>,
     /// The arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     pub name: ::std::string::String,
@@ -1451,7 +1456,11 @@ pub struct AgentInputBlock {
     /// Length of the file, or of the message pointed to.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub size_bytes: ::std::option::Option<i64>,
     /// The member `text`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -1749,6 +1758,7 @@ pub struct AgentMcpToolUseEvent {
         ::std::boxed::Box<types::EvaluatedPermission>,
     >,
     /// The arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `mcp_server_name`.
     pub mcp_server_name: ::std::string::String,
@@ -1827,6 +1837,7 @@ pub struct AgentMessageEvent {
     #[serde(rename = "type")]
     type_: support::Fixed<AgentMessageEvent, 0>,
     /// The member `content`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub content: ::std::vec::Vec<types::ContentBlock>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -2124,6 +2135,7 @@ pub struct AgentToolUseEvent {
         ::std::boxed::Box<types::EvaluatedPermission>,
     >,
     /// The arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     pub name: ::std::string::String,
@@ -2432,6 +2444,7 @@ pub struct CustomToolDefinition {
     /// The member `description`.
     pub description: ::std::string::String,
     /// JSON Schema of its arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     ///
@@ -2849,6 +2862,7 @@ pub struct HostTool {
     /// The contract says of it: `minLength: 1`.
     pub description: ::std::string::String,
     /// JSON Schema of its arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     pub name: types::HostToolName,
@@ -3148,6 +3162,7 @@ pub struct InputSkillReceipt {
     /// The member `skills`.
     ///
     /// The contract says of it: `maxItems: 10`, `minItems: 1`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub skills: ::std::vec::Vec<types::InputSkillVersionReceipt>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -3884,6 +3899,7 @@ pub struct McpToolDefinition {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub description: ::std::option::Option<::std::string::String>,
     /// JSON Schema of its arguments.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `mcp_server_name`.
     ///
@@ -4230,18 +4246,21 @@ pub struct SessionCompactResult {
     /// The member `context_version`.
     ///
     /// The contract says of it: `maximum: 9007199254740991`, `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub context_version: i64,
     /// The member `operation_id`.
     pub operation_id: ::std::string::String,
     /// The member `previous_context_version`.
     ///
     /// The contract says of it: `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub previous_context_version: i64,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
     /// How many events were summed up.
     ///
     /// The contract says of it: `maximum: 9007199254740991`, `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub source_event_count: i64,
     /// What now stands for the earlier context.
     ///
@@ -4373,10 +4392,12 @@ pub struct SessionHistoryEvent {
     /// Its place in that log.
     ///
     /// The contract says of it: `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub bma_sequence: i64,
     /// The member `id`.
     pub id: ::std::string::String,
     /// The event's remaining members.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub payload: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `type`.
     #[serde(rename = "type")]
@@ -4536,6 +4557,7 @@ impl<'de> ::serde::Deserialize<'de> for SessionHistoryEventType {
 #[non_exhaustive]
 pub struct SessionHistoryResult {
     /// The member `events`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub events: ::std::vec::Vec<types::SessionHistoryEvent>,
     /// Ask again, after the last event here.
     pub has_more: bool,
@@ -5003,6 +5025,7 @@ pub struct TurnStartResult {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub context_rebuilt: ::std::option::Option<bool>,
     /// The settings really in force.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub effective: types::AgentTurnConfig,
     /// Names the executor's conversation, and comes back with the next turn. After losing a
     /// conversation, give a value never used before.
@@ -5082,6 +5105,7 @@ pub struct WorkingLogAppendResult {
     /// The member `last_sequence`.
     ///
     /// The contract says of it: `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub last_sequence: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -5141,11 +5165,16 @@ pub struct WorkingLogEntry {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub occurred_at: ::std::option::Option<::std::string::String>,
     /// The member `payload`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub payload: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// Assigned by the platform, counting from 1.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub sequence: ::std::option::Option<i64>,
     /// An event type, or a marker of the executor's own.
     ///
@@ -5241,8 +5270,10 @@ pub struct WorkingLogReadResult {
     /// The mark that appends have set, or 0.
     ///
     /// The contract says of it: `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub acked_sequence: i64,
     /// The member `entries`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub entries: ::std::vec::Vec<types::WorkingLogEntry>,
     /// Ask again, after the last entry here.
     pub has_more: bool,

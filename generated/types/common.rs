@@ -347,6 +347,7 @@ impl ::std::fmt::Debug for JsonRpcError {
 )]
 #[serde(transparent)]
 pub struct JsonRpcErrorCode {
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     code: i64,
 }
 
@@ -448,7 +449,11 @@ pub struct JsonRpcErrorData {
     /// With -32013 for an event: the number that is due.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub expected_sequence: ::std::option::Option<i64>,
     /// A cause for programs to read, such as `turn_inactive`. Expect unknown values.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -636,6 +641,7 @@ pub struct JsonRpcNotification {
     /// The member `method`.
     pub method: ::std::string::String,
     /// The member `params`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub params: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -699,6 +705,7 @@ pub struct JsonRpcRequest {
     /// The member `method`.
     pub method: ::std::string::String,
     /// The member `params`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub params: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -820,6 +827,7 @@ impl ::std::fmt::Debug for JsonRpcSuccessResponse {
 #[non_exhaustive]
 pub struct Lease {
     /// Tells this lease from older ones.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub fencing_token: i64,
     /// The member `token`.
     pub token: ::std::string::String,
@@ -874,16 +882,22 @@ impl ::std::fmt::Debug for Lease {
 #[non_exhaustive]
 pub struct Limits {
     /// The member `max_artifact_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_artifact_bytes: i64,
     /// The member `max_concurrent_process_reads`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_concurrent_process_reads: i64,
     /// Unanswered requests allowed in each direction.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_inflight_requests: i64,
     /// The member `max_process_read_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_process_read_bytes: i64,
     /// The member `max_process_write_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_process_write_bytes: i64,
     /// The member `max_processes_per_session`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_processes_per_session: i64,
     #[serde(flatten)]
     __unknown: support::Members,

@@ -135,6 +135,7 @@ pub struct DesktopWallpaper {
     /// Its digest, in lower-case hex.
     pub sha256: ::std::string::String,
     /// Its length in bytes.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub size: i64,
     #[serde(flatten)]
     __unknown: support::Members,

@@ -6,7 +6,11 @@ use super::super::{support, types};
 #[non_exhaustive]
 pub struct ArtifactCapability {
     /// The member `max_bytes`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_bytes: ::std::option::Option<i64>,
     /// The member `upload`.
     pub upload: bool,
@@ -488,7 +492,11 @@ pub struct EgressHandoff {
     pub ca_bundle: ::std::string::String,
     /// Variables to set in the session's processes. The values are stand-ins that the gateway swaps
     /// for secrets.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -568,6 +576,7 @@ pub struct ExecutorDrainResult {
     /// The member `accepted`.
     pub accepted: bool,
     /// The member `active_sessions`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub active_sessions: ::std::vec::Vec<::std::string::String>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -622,6 +631,7 @@ pub struct ExecutorHeartbeatResult {
     /// Take no new sessions.
     pub drain: bool,
     /// How long the executor may be silent or away.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub lease_ttl_ms: i64,
     /// The member `server_time`.
     pub server_time: ::std::string::String,
@@ -769,15 +779,19 @@ pub struct ExecutorRegisterResult {
     /// The member `executor_id`.
     pub executor_id: ::std::string::String,
     /// The member `heartbeat_interval_ms`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub heartbeat_interval_ms: i64,
     /// How long the executor may be silent or away.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub lease_ttl_ms: i64,
     /// Absent in v1.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub limits: ::std::option::Option<::std::boxed::Box<types::Limits>>,
     /// The largest frame that the harness sends here.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_control_frame_bytes: i64,
     /// The member `max_mcp_frame_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub max_mcp_frame_bytes: i64,
     /// Absent in v1.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -1077,10 +1091,12 @@ impl ::std::fmt::Debug for ExecutorTokenRequest {
 #[non_exhaustive]
 pub struct ExecutorTokenResponse {
     /// The member `channel_scope`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub channel_scope: ::std::vec::Vec<types::ChannelScope>,
     /// The member `executor_id`.
     pub executor_id: ::std::string::String,
     /// Its lifetime in seconds.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub expires_in: i64,
     /// Goes in the upgrade's Authorization header and nowhere else.
     pub token: ::std::string::String,
@@ -1377,7 +1393,11 @@ pub struct McpCapability {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub http: ::std::option::Option<bool>,
     /// The member `max_servers`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_servers: ::std::option::Option<i64>,
     /// It passes secrets to a launched server and keeps no trace of them.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -1465,7 +1485,11 @@ impl ::std::fmt::Debug for McpCapability {
 #[non_exhaustive]
 pub struct ProcessCapability {
     /// How much output is kept for reading.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub buffer_bytes: ::std::option::Option<i64>,
     /// The member `enabled`.
     pub enabled: bool,
@@ -1476,7 +1500,11 @@ pub struct ProcessCapability {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub git_credentials: ::std::option::Option<bool>,
     /// The member `max_processes`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_processes: ::std::option::Option<i64>,
     /// The member `package_install`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -1878,7 +1906,11 @@ pub struct TerminalCapability {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub kinds: ::std::option::Option<::std::vec::Vec<::std::string::String>>,
     /// The member `max_sessions`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_sessions: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,

@@ -6,8 +6,10 @@ use super::super::{support, types};
 #[non_exhaustive]
 pub struct FsEntry {
     /// Unix permission bits.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub mode: i64,
     /// Last change in Unix seconds, or 0.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub mtime: i64,
     /// The member `name`.
     pub name: ::std::string::String,
@@ -17,6 +19,7 @@ pub struct FsEntry {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub sha256: ::std::option::Option<::std::string::String>,
     /// In bytes.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub size: i64,
     /// The member `type`.
     #[serde(rename = "type")]
@@ -161,7 +164,11 @@ impl<'de> ::serde::Deserialize<'de> for FsEntryType {
 #[non_exhaustive]
 pub struct FsMount {
     /// Tuning. Skip unknown keys.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub options: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -400,6 +407,7 @@ pub struct FsUnmountResult {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub error_code: ::std::option::Option<::std::string::String>,
     /// Writes that a flush could not commit.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub pending_bytes: i64,
     /// The member `state`.
     pub state: types::FsUnmountResultState,
@@ -548,7 +556,11 @@ pub struct SessionFilesFlushResult {
     /// The member `state`.
     pub state: types::SessionFilesFlushResultState,
     /// How many files this request sent.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub uploaded: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,

@@ -89,7 +89,7 @@ pub struct McpContentBlock {
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<false, false, _, _>"
     )]
     pub resource: ::std::option::Option<::serde_json::Value>,
     /// The member `text`.
@@ -320,6 +320,7 @@ impl ::std::fmt::Debug for McpImplementation {
 #[non_exhaustive]
 pub struct McpInitializeParams {
     /// The member `capabilities`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub capabilities: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `clientInfo`.
     #[serde(rename = "clientInfo")]
@@ -383,6 +384,7 @@ impl ::std::fmt::Debug for McpInitializeParams {
 #[non_exhaustive]
 pub struct McpInitializeResult {
     /// The member `capabilities`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub capabilities: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `protocolVersion`.
     #[serde(rename = "protocolVersion")]
@@ -446,12 +448,13 @@ impl ::std::fmt::Debug for McpInitializeResult {
 #[non_exhaustive]
 pub struct McpJsonRpcError {
     /// The member `code`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub code: i64,
     /// The member `data`.
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<false, false, _, _>"
     )]
     pub data: ::std::option::Option<::serde_json::Value>,
     /// The member `message`.
@@ -588,7 +591,7 @@ impl<'de> ::serde::Deserialize<'de> for McpJsonRpcId {
     ) -> ::std::result::Result<Self, D_::Error> {
         let value = <::serde_json::Value as ::serde::Deserialize>::deserialize(input)?;
         if value.is_number() {
-            support::convert(value).map(Self::Integer)
+            support::convert(support::whole(value)).map(Self::Integer)
         } else if value.is_string() {
             support::convert(value).map(Self::String)
         } else {
@@ -917,7 +920,7 @@ impl<'de> ::serde::Deserialize<'de> for McpProgressParamsProgressToken {
     ) -> ::std::result::Result<Self, D_::Error> {
         let value = <::serde_json::Value as ::serde::Deserialize>::deserialize(input)?;
         if value.is_number() {
-            support::convert(value).map(Self::Integer)
+            support::convert(support::whole(value)).map(Self::Integer)
         } else if value.is_string() {
             support::convert(value).map(Self::String)
         } else {
@@ -1027,19 +1030,31 @@ pub struct McpServerTransport {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub cwd: ::std::option::Option<::std::string::String>,
     /// The member `env`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
     /// Further variables for the server's process only. Never stored or logged.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub secret_env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
     /// The member `timeout_ms`.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub timeout_ms: ::std::option::Option<i64>,
     /// The member `type`.
     #[serde(rename = "type")]
@@ -1191,7 +1206,10 @@ pub struct McpTool {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub description: ::std::option::Option<::std::string::String>,
     /// The member `inputSchema`.
-    #[serde(rename = "inputSchema")]
+    #[serde(
+        rename = "inputSchema",
+        deserialize_with = "support::or_empty::<false, false, _, _>"
+    )]
     pub input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     pub name: ::std::string::String,
@@ -1260,6 +1278,7 @@ impl ::std::fmt::Debug for McpTool {
 #[non_exhaustive]
 pub struct McpToolsCallParams {
     /// The member `arguments`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub arguments: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
     /// The member `name`.
     pub name: ::std::string::String,
@@ -1316,6 +1335,7 @@ impl ::std::fmt::Debug for McpToolsCallParams {
 #[non_exhaustive]
 pub struct McpToolsCallResult {
     /// The member `content`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub content: ::std::vec::Vec<types::McpContentBlock>,
     /// The member `isError`.
     #[serde(
@@ -1329,7 +1349,7 @@ pub struct McpToolsCallResult {
         rename = "structuredContent",
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<false, false, _, _>"
     )]
     pub structured_content: ::std::option::Option<::serde_json::Value>,
     #[serde(flatten)]
@@ -1465,10 +1485,11 @@ pub struct McpToolsListResult {
         rename = "nextCursor",
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<false, false, _, _>"
     )]
     pub next_cursor: ::std::option::Option<::std::option::Option<::std::string::String>>,
     /// The member `tools`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub tools: ::std::vec::Vec<types::McpTool>,
     #[serde(flatten)]
     __unknown: support::Members,

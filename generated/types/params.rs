@@ -6,6 +6,7 @@ use super::super::{support, types};
 #[non_exhaustive]
 pub struct AgentCustomToolResultParams {
     /// The member `content`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub content: ::std::vec::Vec<types::ContentBlock>,
     /// The call failed, and `content` says how.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -80,7 +81,11 @@ pub struct DesktopAttachParams {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub capture_id: ::std::option::Option<::std::string::String>,
     /// The member `height`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub height: ::std::option::Option<i64>,
     /// The member `machine_id`.
     pub machine_id: ::std::string::String,
@@ -94,7 +99,11 @@ pub struct DesktopAttachParams {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub wallpaper: ::std::option::Option<::std::boxed::Box<types::DesktopWallpaper>>,
     /// With `height`, resizes the desktop.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub width: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -198,6 +207,7 @@ pub struct DesktopWallpaperParams {
     /// File extension of the image.
     pub ext: ::std::string::String,
     /// Where this piece begins, in bytes.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub offset: i64,
     /// Digest of the whole image.
     pub sha256: ::std::string::String,
@@ -261,6 +271,7 @@ impl ::std::fmt::Debug for DesktopWallpaperParams {
 #[non_exhaustive]
 pub struct ExecutorCapabilitiesUpdateParams {
     /// The member `capabilities`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub capabilities: types::Capabilities,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -357,7 +368,11 @@ pub struct ExecutorDrainParams {
     /// Time allowed for the work under way.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub deadline_ms: ::std::option::Option<i64>,
     /// The member `reason`.
     pub reason: ::std::string::String,
@@ -416,6 +431,7 @@ impl ::std::fmt::Debug for ExecutorDrainParams {
 #[non_exhaustive]
 pub struct ExecutorHeartbeatParams {
     /// Every session held, idle ones too.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub active_sessions: ::std::vec::Vec<::std::string::String>,
     /// As given by the registration.
     pub connection_id: ::std::string::String,
@@ -482,6 +498,7 @@ impl ::std::fmt::Debug for ExecutorHeartbeatParams {
 #[non_exhaustive]
 pub struct ExecutorRegisterParams {
     /// The member `capabilities`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub capabilities: types::Capabilities,
     /// The environment served, or an empty string for a machine.
     pub environment_id: ::std::string::String,
@@ -607,6 +624,7 @@ pub struct FsMountParams {
     /// The member `mounts`.
     ///
     /// The contract says of it: `minItems: 1`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub mounts: ::std::vec::Vec<types::FsMount>,
     /// Prefix of the file service's routes. Append only the operation.
     pub service_url: ::std::string::String,
@@ -1154,11 +1172,16 @@ pub struct ProcessReadParams {
     /// Byte offset to read from.
     ///
     /// The contract says of it: `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub cursor: i64,
     /// The member `max_bytes`.
     ///
     /// The contract says of it: `maximum: 32768`, `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub max_bytes: ::std::option::Option<i64>,
     /// The member `process_id`.
     pub process_id: ::std::string::String,
@@ -1169,7 +1192,11 @@ pub struct ProcessReadParams {
     /// How long to wait if there is nothing new.
     ///
     /// The contract says of it: `maximum: 300000`, `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub wait_ms: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -1251,7 +1278,7 @@ pub struct ProcessSignalParams {
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<true, false, _, _>"
     )]
     pub grace_ms: ::std::option::Option<::std::option::Option<i64>>,
     /// The member `process_id`.
@@ -1321,12 +1348,17 @@ pub struct ProcessStartParams {
     /// transfer or a package install.
     ///
     /// The contract says of it: `maxItems: 256`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub argv: ::std::vec::Vec<::std::string::String>,
     /// The member `cwd`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub cwd: ::std::option::Option<::std::string::String>,
     /// The member `env`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -1344,7 +1376,11 @@ pub struct ProcessStartParams {
     pub io_mode: ::std::option::Option<types::IOMode>,
     /// Names the origin: `agent_session_id` and `tool_call_id` for an agent's tool, or `initiator`
     /// for the platform itself.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub metadata: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -1366,12 +1402,20 @@ pub struct ProcessStartParams {
     /// After this long the process is killed and counts as failed.
     ///
     /// The contract says of it: `maximum: 86400000`, `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub timeout_ms: ::std::option::Option<i64>,
     /// How long the answer may wait for the process to exit.
     ///
     /// The contract says of it: `maximum: 300000`, `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub wait_ms: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -1550,14 +1594,14 @@ pub struct ProcessStatusParams {
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<true, false, _, _>"
     )]
     pub exit_code: ::std::option::Option<::std::option::Option<i64>>,
     /// The member `exit_signal`.
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<false, false, _, _>"
     )]
     pub exit_signal: ::std::option::Option<::std::option::Option<::std::string::String>>,
     /// When the executor saw the change.
@@ -1865,7 +1909,11 @@ pub struct SessionAssignParams {
     /// Time allowed for the session.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub deadline_ms: ::std::option::Option<i64>,
     /// The member `environment_id`.
     pub environment_id: ::std::string::String,
@@ -1877,7 +1925,11 @@ pub struct SessionAssignParams {
     /// `source` set to `harness` marks a lasting session; any other ends after one tool call.
     /// `egress` holds an `EgressHandoff` as JSON text, and each assignment replaces or removes the
     /// last one. Treat the values as secret.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub metadata: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -2061,6 +2113,7 @@ pub struct SessionCompactCancelParams {
     /// As in the compaction.
     ///
     /// The contract says of it: `maximum: 9007199254740990`, `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub expected_context_version: i64,
     /// As in the compaction.
     pub expected_last_input_id: ::std::string::String,
@@ -2132,14 +2185,17 @@ pub struct SessionCompactParams {
     /// The member `deadline_ms`.
     ///
     /// The contract says of it: `maximum: 300000`, `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub deadline_ms: i64,
     /// The version to be replaced.
     ///
     /// The contract says of it: `maximum: 9007199254740990`, `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub expected_context_version: i64,
     /// The latest input that this context covers.
     pub expected_last_input_id: ::std::string::String,
     /// Credentials for this operation alone.
+    #[serde(deserialize_with = "support::or_empty::<false, true, _, _>")]
     pub metadata: ::std::collections::BTreeMap<
         ::std::string::String,
         ::std::string::String,
@@ -2281,6 +2337,7 @@ pub struct SessionEventDeltaParams {
     /// Which content block grows.
     ///
     /// The contract says of it: `minimum: 0`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub index: i64,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
@@ -2363,7 +2420,11 @@ pub struct SessionEventParams {
     /// Set by agents: counts the session's events from 1, across turns.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub sequence: ::std::option::Option<i64>,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
@@ -2510,12 +2571,20 @@ pub struct SessionHistoryParams {
     /// Start beyond this `bma_sequence`; 0 by default.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub after: ::std::option::Option<i64>,
     /// Events per page; 500 by default. A page also stops near 512 KiB.
     ///
     /// The contract says of it: `maximum: 500`, `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub limit: ::std::option::Option<i64>,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
@@ -2720,7 +2789,11 @@ pub struct SessionStopParams {
     /// Time allowed for stopping.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub deadline_ms: ::std::option::Option<i64>,
     /// The member `reason`.
     pub reason: ::std::string::String,
@@ -2788,6 +2861,7 @@ pub struct SkillInstallParams {
     /// What the downloaded archive must hash to.
     pub digest: ::std::string::String,
     /// When the token expires, in Unix seconds.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub download_expires_at: i64,
     /// The member `download_token`.
     pub download_token: ::std::string::String,
@@ -2860,12 +2934,15 @@ impl ::std::fmt::Debug for SkillInstallParams {
 #[non_exhaustive]
 pub struct TerminalAttachParams {
     /// How far the viewer has confirmed output.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub ack_seq: i64,
     /// Asks to be the one writer.
     pub can_write: bool,
     /// Which incarnation of the terminal is meant.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub epoch: i64,
     /// Where output should resume.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub from_seq: i64,
     /// The member `host`.
     pub host: types::TerminalHost,
@@ -3004,20 +3081,32 @@ pub struct TerminalOpenParams {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub argv: ::std::option::Option<::std::vec::Vec<::std::string::String>>,
     /// The member `cols`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub cols: ::std::option::Option<i64>,
     /// The member `cwd`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub cwd: ::std::option::Option<::std::string::String>,
     /// The member `env`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
     /// Who it is for: `human` or `agent`.
     pub kind: ::std::string::String,
     /// The member `rows`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub rows: ::std::option::Option<i64>,
     /// The member `shell`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -3140,9 +3229,14 @@ pub struct ToolCallParams {
     /// Time allowed for the call.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub deadline_ms: ::std::option::Option<i64>,
     /// The arguments, whose exact type depends on `tool`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: types::ToolInput,
     /// The member `permission`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -3452,11 +3546,16 @@ pub struct ToolResultParams {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub artifacts: ::std::option::Option<::std::vec::Vec<types::ArtifactRef>>,
     /// The member `content`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub content: ::std::vec::Vec<types::ContentBlock>,
     /// The member `duration_ms`.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub duration_ms: ::std::option::Option<i64>,
     /// The member `is_error`.
     pub is_error: bool,
@@ -3672,6 +3771,7 @@ pub struct TurnInputParams {
     /// The member `input`.
     ///
     /// The contract says of it: `minItems: 1`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: ::std::vec::Vec<types::AgentInputBlock>,
     /// The member `input_id`.
     pub input_id: ::std::string::String,
@@ -3741,7 +3841,11 @@ pub struct TurnStartParams {
     /// The turn fails if it takes longer.
     ///
     /// The contract says of it: `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub deadline_ms: ::std::option::Option<i64>,
     /// What the previous turn's result gave.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -3749,6 +3853,7 @@ pub struct TurnStartParams {
     /// That message. Above 48 KiB it is one `input_ref` block, for executors that can fetch it.
     ///
     /// The contract says of it: `minItems: 1`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub input: ::std::vec::Vec<types::AgentInputBlock>,
     /// Identifies the message that opens the turn.
     pub input_id: ::std::string::String,
@@ -3757,7 +3862,11 @@ pub struct TurnStartParams {
     /// `tools_mcp_token`, every tool has to run at that endpoint and never locally. `tool_policy`
     /// is JSON that maps tool names to `allow`, `ask` or `deny`, and `egress` is an `EgressHandoff`
     /// as JSON.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub metadata: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -3869,7 +3978,11 @@ pub struct WorkingLogAppendParams {
     /// Raises the mark of how far the executor's events were acknowledged.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub acked_sequence: ::std::option::Option<i64>,
     /// The member `entries`.
     ///
@@ -3947,12 +4060,20 @@ pub struct WorkingLogReadParams {
     /// Start beyond this sequence; 0 by default.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub after: ::std::option::Option<i64>,
     /// Entries per page; 500 by default.
     ///
     /// The contract says of it: `maximum: 500`, `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub limit: ::std::option::Option<i64>,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
@@ -4025,6 +4146,7 @@ pub struct WorkspaceBackupParams {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub exclude: ::std::option::Option<::std::vec::Vec<::std::string::String>>,
     /// Absolute roots to include.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub paths: ::std::vec::Vec<::std::string::String>,
     /// Upload nothing if the tree still has this fingerprint.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]

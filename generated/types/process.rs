@@ -6,8 +6,10 @@ use super::super::{support, types};
 #[non_exhaustive]
 pub struct Cursors {
     /// The member `stderr`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub stderr: i64,
     /// The member `stdout`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub stdout: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -467,6 +469,7 @@ impl ::std::fmt::Debug for ProcessFileTransfer {
 #[non_exhaustive]
 pub struct ProcessListResult {
     /// The member `processes`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub processes: ::std::vec::Vec<types::ProcessState>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -520,6 +523,7 @@ pub struct ProcessPackageInstall {
     /// The contract says of it: `maxItems: 32`, `minItems: 1`.
     ///
     /// The contract says of each element: `pattern: "^[A-Za-z0-9][A-Za-z0-9.+-]{0,127}$"`.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub packages: ::std::vec::Vec<::std::string::String>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -574,6 +578,7 @@ pub struct ProcessReadResult {
     /// In base64.
     pub data: ::std::string::String,
     /// The oldest byte still kept.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub earliest_cursor: i64,
     /// The member `ended_at`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -581,10 +586,10 @@ pub struct ProcessReadResult {
     /// The stream has ended.
     pub eof: bool,
     /// The member `exit_code`.
-    #[serde(deserialize_with = "support::required")]
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub exit_code: ::std::option::Option<i64>,
     /// The member `exit_signal`.
-    #[serde(deserialize_with = "support::required")]
+    #[serde(deserialize_with = "support::read::<false, false, _, _>")]
     pub exit_signal: ::std::option::Option<::std::string::String>,
     /// The member `file_transfer`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -592,10 +597,12 @@ pub struct ProcessReadResult {
         ::std::boxed::Box<types::FileTransferResult>,
     >,
     /// The member `from_cursor`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub from_cursor: i64,
     /// Some requested output was no longer kept.
     pub gap: bool,
     /// Where to read next.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub next_cursor: i64,
     /// The member `process_id`.
     pub process_id: ::std::string::String,
@@ -733,10 +740,10 @@ pub struct ProcessState {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub ended_at: ::std::option::Option<::std::string::String>,
     /// Null unless it exited by itself.
-    #[serde(deserialize_with = "support::required")]
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub exit_code: ::std::option::Option<i64>,
     /// Null unless a signal ended it.
-    #[serde(deserialize_with = "support::required")]
+    #[serde(deserialize_with = "support::read::<false, false, _, _>")]
     pub exit_signal: ::std::option::Option<::std::string::String>,
     /// The member `file_transfer`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -744,7 +751,11 @@ pub struct ProcessState {
         ::std::boxed::Box<types::FileTransferResult>,
     >,
     /// The member `pid`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub pid: ::std::option::Option<i64>,
     /// The member `process_id`.
     pub process_id: ::std::string::String,

@@ -154,7 +154,11 @@ pub struct SessionEventResult {
     /// The harness has stored everything up to this number.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub acked_sequence: ::std::option::Option<i64>,
     /// The member `event_id`.
     pub event_id: ::std::string::String,

@@ -8,6 +8,7 @@ pub struct TerminalAttachResult {
     /// The member `accepted`.
     pub accepted: bool,
     /// Tells the present writer from earlier ones.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub writer_epoch: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -62,7 +63,7 @@ pub struct TerminalCloseResult {
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",
-        deserialize_with = "support::present"
+        deserialize_with = "support::present::<true, false, _, _>"
     )]
     pub exit_code: ::std::option::Option<::std::option::Option<i64>>,
     #[serde(flatten)]
@@ -232,18 +233,24 @@ impl ::std::fmt::Debug for TerminalHost {
 #[non_exhaustive]
 pub struct TerminalOpenResult {
     /// The member `cols`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub cols: i64,
     /// The member `created_at`.
     pub created_at: ::std::string::String,
     /// The oldest output still kept.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub earliest_seq: i64,
     /// Counts from 1 each time that this id gets a new terminal.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub epoch: i64,
     /// The newest output.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub latest_seq: i64,
     /// The member `pid`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub pid: i64,
     /// The member `rows`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub rows: i64,
     /// The member `terminal_id`.
     pub terminal_id: ::std::string::String,

@@ -18,6 +18,7 @@ pub struct ArtifactRef {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub name: ::std::option::Option<::std::string::String>,
     /// The member `size_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub size_bytes: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -105,12 +106,20 @@ pub struct BashInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub cwd: ::std::option::Option<::std::string::String>,
     /// Added to the environment.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
     /// The member `timeout_ms`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub timeout_ms: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -316,7 +325,11 @@ pub struct ComputerActionInput {
     /// The member `click_count`.
     ///
     /// The contract says of it: `maximum: 3`, `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub click_count: ::std::option::Option<i64>,
     /// The x and y to act at, or to drag to.
     ///
@@ -332,12 +345,20 @@ pub struct ComputerActionInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub duration: ::std::option::Option<f64>,
     /// With `window_id`, aims at one window without raising it.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub pid: ::std::option::Option<i64>,
     /// The member `scroll_amount`.
     ///
     /// The contract says of it: `maximum: 50`, `minimum: 1`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub scroll_amount: ::std::option::Option<i64>,
     /// The member `scroll_direction`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -353,7 +374,11 @@ pub struct ComputerActionInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub text: ::std::option::Option<::std::string::String>,
     /// The member `window_id`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub window_id: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -678,7 +703,11 @@ pub struct ComputerObserveInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub display: ::std::option::Option<::std::string::String>,
     /// With `window_id`, narrows the picture to one window.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub pid: ::std::option::Option<i64>,
     /// Left, top, right and bottom of an area to enlarge, in pixels of the previous screenshot.
     ///
@@ -686,7 +715,11 @@ pub struct ComputerObserveInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub region: ::std::option::Option<::std::vec::Vec<f64>>,
     /// The member `window_id`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub window_id: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -1296,10 +1329,18 @@ impl<'de> ::serde::Deserialize<'de> for PermissionMode {
 #[non_exhaustive]
 pub struct ReadInput {
     /// How many lines at most.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub limit: ::std::option::Option<i64>,
     /// The first line wanted, counting from 1.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub offset: ::std::option::Option<i64>,
     /// The member `path`.
     pub path: ::std::string::String,
@@ -1429,7 +1470,11 @@ pub struct ToolInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub display: ::std::option::Option<::std::string::String>,
     /// The member `env`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<false, true, _, _>"
+    )]
     pub env: ::std::option::Option<
         ::std::collections::BTreeMap<::std::string::String, ::std::string::String>,
     >,
@@ -1437,13 +1482,21 @@ pub struct ToolInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub glob: ::std::option::Option<::std::string::String>,
     /// The member `limit`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub limit: ::std::option::Option<i64>,
     /// The member `new_string`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub new_string: ::std::option::Option<::std::string::String>,
     /// The member `offset`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub offset: ::std::option::Option<i64>,
     /// The member `old_string`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -1455,7 +1508,11 @@ pub struct ToolInput {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub pattern: ::std::option::Option<::std::string::String>,
     /// The member `timeout_ms`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub timeout_ms: ::std::option::Option<i64>,
     #[serde(flatten)]
     __unknown: support::Members,

@@ -21,6 +21,7 @@ pub struct WorkspaceBackupArchiveStored {
     /// The member `size_bytes`.
     ///
     /// The contract says of it: `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub size_bytes: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -80,7 +81,11 @@ pub struct WorkspaceBackupResult {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub digest: ::std::option::Option<::std::string::String>,
     /// How many items the archive has.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub entries: ::std::option::Option<i64>,
     /// The member `error`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
@@ -89,10 +94,18 @@ pub struct WorkspaceBackupResult {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub fingerprint: ::std::option::Option<::std::string::String>,
     /// The member `size_bytes`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub size_bytes: ::std::option::Option<i64>,
     /// How many items could not be read.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub skipped: ::std::option::Option<i64>,
     /// The member `state`.
     pub state: types::WorkspaceBackupResultState,
@@ -289,10 +302,12 @@ pub struct WorkspacePendingRestore {
     /// The contract says of it: `pattern: "^sha256:[0-9a-f]{64}$"`.
     pub digest: ::std::string::String,
     /// Only what lies under these roots is unpacked.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
     pub paths: ::std::vec::Vec<::std::string::String>,
     /// The member `size_bytes`.
     ///
     /// The contract says of it: `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
     pub size_bytes: i64,
     #[serde(flatten)]
     __unknown: support::Members,
@@ -355,7 +370,11 @@ pub struct WorkspaceRestoreReport {
     /// How many items were written.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub entries: ::std::option::Option<i64>,
     /// The member `error`.
     ///
@@ -365,7 +384,11 @@ pub struct WorkspaceRestoreReport {
     /// How many items were passed over. That is no failure.
     ///
     /// The contract says of it: `minimum: 0`.
-    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
     pub skipped: ::std::option::Option<i64>,
     /// The member `state`.
     pub state: types::WorkspaceRestoreReportState,

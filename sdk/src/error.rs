@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write as _};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code, JsonRpcErrorData};
@@ -27,7 +28,7 @@ pub enum ErrorKind {
     Stale,
     /// The call was answered with a protocol error: see [`Error::code`].
     Refused,
-    /// An event is over the size limit, and was not queued.
+    /// An event or a request is over a size limit, ours or the peer's, and had no effect.
     TooLarge,
     /// The harness rejected an event for good, which discards the rest of its turn.
     Discarded,
@@ -43,16 +44,19 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
     rpc: Option<JsonRpcError>,
+    retry_after: Duration,
 }
 
 impl Error {
     /// An error of your own, for a token source or a method handler.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Details { kind, message: message.to_string(), rpc: None }))
+        let message = message.to_string();
+        Self(Arc::new(Details { kind, message, rpc: None, retry_after: Duration::ZERO }))
     }
 
     /// What to branch on.
@@ -100,8 +104,23 @@ impl Error {
         Refusal::invalid_params(error).into()
     }
 
-    pub(crate) fn with_kind(&self, kind: ErrorKind) -> Self {
-        Self(Arc::new(Details { kind, message: self.0.message.clone(), rpc: self.0.rpc.clone() }))
+    pub(crate) fn too_large(message: impl Into<String>) -> Self {
+        Self::refused(Code::PAYLOAD_TOO_LARGE, message).with_kind(ErrorKind::TooLarge)
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+
+    /// The least wait before the next try that a server has asked for.
+    pub(crate) fn retry_after(&self) -> Duration {
+        self.0.retry_after
+    }
+
+    pub(crate) fn with_retry_after(mut self, wait: Duration) -> Self {
+        Arc::make_mut(&mut self.0).retry_after = wait;
+        self
     }
 
     /// How a handler's failure reads on the wire.
@@ -121,7 +140,9 @@ fn retryable(code: Code, message: &str) -> JsonRpcError {
 impl From<JsonRpcError> for Error {
     fn from(error: JsonRpcError) -> Self {
         let message = format!("{} ({})", error.message, error.code.get());
-        Self(Arc::new(Details { kind: ErrorKind::Refused, message, rpc: Some(error) }))
+        let mut refusal = Self::new(ErrorKind::Refused, message);
+        Arc::make_mut(&mut refusal.0).rpc = Some(error);
+        refusal
     }
 }
 

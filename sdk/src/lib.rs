@@ -49,6 +49,8 @@ mod sqlite;
 mod support;
 #[cfg(all(feature = "executor", feature = "harness"))]
 pub mod testing;
+#[cfg(any(feature = "executor", feature = "postgres"))]
+mod tls;
 
 pub use bma_executor_protocol as protocol;
 pub use error::{Error, ErrorKind, Result};

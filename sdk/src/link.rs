@@ -17,9 +17,7 @@ pub(crate) type BoxStream = Box<dyn Stream>;
 /// The stream carries the same upgrade, frames and close codes as a socket. `Harness::pair` gives
 /// a link inside one process, and `Client::over` connects through one.
 #[derive(Clone)]
-pub struct Link(
-    pub(crate) Arc<dyn Fn() -> BoxFuture<'static, io::Result<BoxStream>> + Send + Sync>,
-);
+pub struct Link(Arc<dyn Fn() -> BoxFuture<'static, io::Result<BoxStream>> + Send + Sync>);
 
 impl Link {
     /// A link that calls `open` whenever it needs a stream.
@@ -32,6 +30,10 @@ impl Link {
             let opening = open();
             Box::pin(async move { Ok(Box::new(opening.await?) as BoxStream) })
         }))
+    }
+
+    pub(crate) async fn open(&self) -> io::Result<BoxStream> {
+        self.0().await
     }
 }
 

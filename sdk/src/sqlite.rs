@@ -24,7 +24,7 @@ pub(crate) struct Format {
     pub(crate) migrations: &'static [&'static str],
     /// Run before the file is first read.
     pub(crate) locking: &'static str,
-    /// Run once the file is known to be ours.
+    /// Run on a new file only, since it is a write, and the disk may be full.
     pub(crate) vacuum: &'static str,
 }
 
@@ -83,7 +83,9 @@ impl Format {
         let settings =
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
                         PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8000000";
-        sqlx::raw_sql(self.vacuum).execute(&mut *connection).await?;
+        if found == (0, 0, 0) {
+            sqlx::raw_sql(self.vacuum).execute(&mut *connection).await?;
+        }
         sqlx::raw_sql(settings).execute(&mut *connection).await?;
 
         let mut change = connection.begin_with("BEGIN IMMEDIATE").await?;

@@ -45,6 +45,17 @@ pub(crate) fn timestamp_in(delay: Duration) -> String {
         .to_rfc3339_opts(SecondsFormat::Millis, true)
 }
 
+/// A setting without what pasting it, or reading it from a file, leaves around it.
+pub(crate) fn trimmed(setting: &str) -> &str {
+    setting.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
+}
+
+/// An error's text with that of its causes, which hyper and tokio-postgres leave out of their own.
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 /// Waits that double up to a ceiling, each shortened at random by up to half.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {

@@ -16,6 +16,7 @@ pub struct Network(Arc<Mutex<State>>);
 struct State {
     harness: Option<Harness>,
     latency: Duration,
+    time_per_byte: Duration,
     relays: Vec<AbortHandle>,
     /// Connections numbered below this swallow what is sent on them.
     silent_below: usize,
@@ -30,6 +31,20 @@ impl Network {
 
     pub fn set_latency(&self, latency: Duration) {
         self.0.lock().unwrap().latency = latency;
+    }
+
+    pub fn set_bytes_per_second(&self, rate: u32) {
+        self.0.lock().unwrap().time_per_byte = Duration::from_secs(1) / rate;
+    }
+
+    /// Whether the latest connection swallows what is sent on it.
+    pub fn is_silent(&self) -> bool {
+        let state = self.0.lock().unwrap();
+        state.silent_below == state.connections
+    }
+
+    pub fn connections(&self) -> usize {
+        self.0.lock().unwrap().connections
     }
 
     pub fn cut(&self) {
@@ -74,7 +89,10 @@ impl Network {
         let mut bytes = Vec::with_capacity(4096);
         let is_silent = || number < self.0.lock().unwrap().silent_below;
         while from.read_buf(&mut bytes).await.is_ok_and(|count| count > 0) {
-            let latency = self.0.lock().unwrap().latency;
+            let latency = {
+                let state = self.0.lock().unwrap();
+                state.latency + state.time_per_byte * bytes.len() as u32
+            };
             if !latency.is_zero() {
                 tokio::time::sleep(latency).await;
             }

@@ -7,6 +7,7 @@ use bma_executor_sdk::harness::AgentPlatform;
 use bma_executor_sdk::harness::store::{
     Commit, Committed, MemoryStore, Store, StoreError, Versioned,
 };
+use tokio::sync::broadcast;
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -23,11 +24,39 @@ type Plan = dyn Fn(&Commit) -> Option<Fault> + Send + Sync;
 pub struct FaultyStore {
     inner: MemoryStore,
     plan: Arc<Plan>,
+    /// Each commit's id, with the process that made it.
+    notices: broadcast::Sender<(usize, Arc<str>)>,
+    process: usize,
+    garbled_id: Option<&'static str>,
 }
 
 impl FaultyStore {
     pub fn new(plan: impl Fn(&Commit) -> Option<Fault> + Send + Sync + 'static) -> Self {
-        Self { inner: MemoryStore::new(), plan: Arc::new(plan) }
+        let notices = broadcast::Sender::new(64);
+        Self {
+            inner: MemoryStore::new(),
+            plan: Arc::new(plan),
+            notices,
+            process: 0,
+            garbled_id: None,
+        }
+    }
+
+    /// The same data, as a harness in another process has it.
+    pub fn in_process(&self, process: usize) -> Self {
+        Self { process, ..self.clone() }
+    }
+
+    /// Loads this record as something that is no state.
+    pub fn garbling(self, id: &'static str) -> Self {
+        Self { garbled_id: Some(id), ..self }
+    }
+
+    async fn write(&self, commit: Commit) -> Result<Committed, StoreError> {
+        let grown = (!commit.entries.is_empty()).then(|| commit.id.clone());
+        let committed = self.inner.commit(commit).await;
+        let _ = grown.map(|id| self.notices.send((self.process, id)));
+        committed
     }
 
     /// Has this fault at every commit with an entry that contains `text`.
@@ -44,17 +73,30 @@ impl Store for FaultyStore {
             Some(Fault::Fail) => return Err(StoreError::unavailable("secret-dsn is down")),
             Some(Fault::Reject) => return Err(StoreError::rejected("never")),
             Some(Fault::FailAfterwards) => {
-                self.inner.commit(commit).await?;
+                self.write(commit).await?;
                 return Err(StoreError::unavailable("the answer was lost"));
             }
             Some(Fault::Delay(delay)) => tokio::time::sleep(delay).await,
             None => {}
         }
-        self.inner.commit(commit).await
+        self.write(commit).await
+    }
+
+    async fn watch(&self, changed: impl Fn(Option<&str>) + Send + Sync) {
+        let mut notices = self.notices.subscribe();
+        changed(None);
+        loop {
+            match notices.recv().await {
+                Ok((process, _)) if process == self.process => {}
+                notice => changed(notice.ok().as_ref().map(|(_, id)| &**id)),
+            }
+        }
     }
 
     async fn load(&self, id: &str) -> Result<Option<Versioned>, StoreError> {
-        self.inner.load(id).await
+        let mut stored = self.inner.load(id).await?;
+        stored.iter_mut().filter(|_| self.garbled_id == Some(id)).for_each(|it| it.state.clear());
+        Ok(stored)
     }
 
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {

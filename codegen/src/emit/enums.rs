@@ -82,6 +82,7 @@ pub(super) fn codes(name: &str, docs: &Docs, values: &BTreeMap<i64, String>) -> 
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ::serde::Serialize, ::serde::Deserialize)]
         #[serde(transparent)]
         pub struct #this {
+            #[serde(deserialize_with = "support::read::<true, false, _, _>")]
             code: i64,
         }
 

@@ -37,20 +37,28 @@ impl Field<'_> {
         stored
     }
 
-    fn serde(&self) -> TokenStream {
+    fn serde(&self, contract: &Contract) -> TokenStream {
         let Member { required, shape, .. } = self.member;
         let mut options = Vec::new();
         if self.name != self.wire {
             let wire = self.wire;
             options.push(quote!(rename = #wire));
         }
-        let null_is_a_value = shape.nullable || matches!(shape.form, Form::Any | Form::Null);
         if !required {
             options.push(quote!(default, skip_serializing_if = "::std::option::Option::is_none"));
-            options.extend(null_is_a_value.then(|| quote!(deserialize_with = "support::present")));
-        } else if shape.nullable {
-            options.push(quote!(deserialize_with = "support::required"));
         }
+        let whole = holds_integers(shape);
+        let sparse = matches!(&shape.form, Form::Map(values) if !takes_null(values));
+        let reader = match (required, takes_null(shape)) {
+            (false, true) => Some("present"),
+            (true, false) if has_empty_value(contract, shape) => Some("or_empty"),
+            // With a reader named, serde no longer takes an absent `Option` for `None`.
+            _ => (whole || sparse || (*required && shape.nullable)).then_some("read"),
+        };
+        options.extend(reader.map(|reader| {
+            let path = format!("support::{reader}::<{whole}, {sparse}, _, _>");
+            quote!(deserialize_with = #path)
+        }));
         if options.is_empty() { quote!() } else { quote!(#[serde(#(#options),*)]) }
     }
 
@@ -110,6 +118,22 @@ pub(super) fn holds_free_json(shape: &Shape) -> bool {
     shape.layers().any(|layer| matches!(layer.form, Form::Any | Form::Map(_)))
 }
 
+pub(super) fn holds_integers(shape: &Shape) -> bool {
+    shape.layers().any(|layer| matches!(layer.form, Form::Integer))
+}
+
+fn takes_null(shape: &Shape) -> bool {
+    shape.nullable || matches!(shape.form, Form::Any | Form::Null)
+}
+
+/// Whether `[]` or `{}` is a value of it.
+fn has_empty_value(contract: &Contract, shape: &Shape) -> bool {
+    match shape.name().and_then(|name| contract.types.get(name)).map(|def| &def.kind) {
+        Some(Kind::Object(members)) => members.values().all(|member| !member.required),
+        _ => matches!(shape.form, Form::Array(_) | Form::Map(_)),
+    }
+}
+
 /// An object that may be absent is boxed. That keeps its owner small, and lets a later revision
 /// close a cycle through it without changing any field's type.
 fn is_boxed(contract: &Contract, member: &Member) -> bool {
@@ -137,7 +161,7 @@ pub(super) fn object(
         let field = Field { wire, member, name, plain, boxed: is_boxed(contract, member) };
         let docs =
             Docs::of(&member.docs, &format!("The member `{wire}`.")).with_shape(&member.shape);
-        let (serde, stored) = (field.serde(), field.stored());
+        let (serde, stored) = (field.serde(contract), field.stored());
         declared.attrs = parse_quote!(#docs #serde);
         declared.ident = Some(field.name.clone());
         declared.ty = parse_quote!(#stored);

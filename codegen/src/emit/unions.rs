@@ -4,7 +4,7 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
 use super::docs::Docs;
-use super::structs::{by_wire_name, holds_free_json};
+use super::structs::{by_wire_name, holds_free_json, holds_integers};
 use super::{ident, literal, typify};
 use crate::error::Result;
 use crate::model::{Choice, Union};
@@ -182,10 +182,15 @@ impl Parts<'_> {
         let kinds: Vec<_> = self.union.variants.keys().map(|kind| kind.to_lowercase()).collect();
         let tests =
             kinds.iter().map(|kind| format_ident!("is_{}", kind.replace("integer", "number")));
+        let values =
+            self.union.variants.values().map(|variant| match holds_integers(&variant.shape) {
+                true => quote!(support::whole(value)),
+                false => quote!(value),
+            });
         let expected = format!("expected {}", kinds.join(" or "));
         self.deserialize(&quote! {
             let value = <::serde_json::Value as ::serde::Deserialize>::deserialize(input)?;
-            #(if value.#tests() { support::convert(value).map(Self::#variants) } else)*
+            #(if value.#tests() { support::convert(#values).map(Self::#variants) } else)*
             { Err(::serde::de::Error::custom(#expected)) }
         })
     }

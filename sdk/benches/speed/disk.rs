@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use bma_executor_sdk::harness::store::{MemoryStore, PostgresStore, SqliteStore};
+use sqlx::ConnectOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection, PgConnection};
 
 use crate::Result;
 use crate::ours::{Load, event_rate};
@@ -39,7 +39,7 @@ pub(crate) fn postgres_store(url: &str) -> Result<[f64; 1]> {
     Ok([event_rate(async move { Ok(PostgresStore::connect(&url).await?) }, &load())?])
 }
 
-async fn commit_rate(mut commit: impl AsyncFnMut() -> sqlx::Result<()>) -> Result<[f64; 1]> {
+async fn commit_rate(mut commit: impl AsyncFnMut() -> Result<()>) -> Result<[f64; 1]> {
     let began = Instant::now();
     for _ in 0..COMMITS {
         commit().await?;
@@ -58,17 +58,16 @@ pub(crate) fn sqlite_baseline() -> Result<[f64; 1]> {
         let mut connection = options.connect().await?;
         sqlx::query("CREATE TABLE events (json BLOB)").execute(&mut connection).await?;
         let insert = || sqlx::query("INSERT INTO events VALUES (?)").bind(ROW);
-        commit_rate(async || insert().execute(&mut connection).await.map(drop)).await
+        commit_rate(async || Ok(insert().execute(&mut connection).await.map(drop)?)).await
     })
 }
 
 pub(crate) fn postgres_baseline(url: &str) -> Result<[f64; 1]> {
     block_on(async {
-        let mut connection = PgConnection::connect(url).await?;
-        sqlx::query("CREATE TABLE IF NOT EXISTS baseline (json bytea)")
-            .execute(&mut connection)
-            .await?;
-        let insert = || sqlx::query("INSERT INTO baseline VALUES ($1)").bind(ROW);
-        commit_rate(async || insert().execute(&mut connection).await.map(drop)).await
+        let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
+        tokio::spawn(connection);
+        client.batch_execute("CREATE TABLE IF NOT EXISTS baseline (json bytea)").await?;
+        let insert = client.prepare("INSERT INTO baseline VALUES ($1)").await?;
+        commit_rate(async || Ok(client.execute(&insert, &[&ROW]).await.map(drop)?)).await
     })
 }

@@ -5,18 +5,18 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bma_executor_sdk::BlockText;
-use bma_executor_sdk::executor::{AgentError, AgentHandler, EndedTurn, Turn};
+use bma_executor_sdk::executor::{AgentError, AgentHandler, EndedTurn, OpenedTurn, Turn};
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentCapabilityPlatformCredentialsItem, AgentErrorCode, AgentModel,
-    InteractionKind,
+    AgentTurnConfig, InteractionKind, JsonRpcErrorCode, TurnStartParams,
 };
 
 use crate::model::{self, Endpoint, Message};
-use crate::tools::Workspace;
+use crate::tools::{self, Workspace};
 
 /// Model requests in one turn, so that a model that keeps calling tools comes to an end.
 const MAX_STEPS: usize = 50;
-const DEFAULT_PROMPT: &str = "You are a helpful assistant. Your tools work on files in one folder.";
+const PROMPT: &str = "You are a helpful assistant. Your tools work on files in one folder.";
 
 #[derive(Default)]
 struct Conversation {
@@ -28,7 +28,8 @@ struct Conversation {
 pub(crate) struct ModelAgent {
     http: reqwest::Client,
     endpoint: Option<Endpoint>,
-    model: String,
+    /// The first is the default.
+    models: Vec<String>,
     workspace: Workspace,
     conversations: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Conversation>>>>,
 }
@@ -37,17 +38,17 @@ impl ModelAgent {
     pub(crate) fn new(
         http: reqwest::Client,
         endpoint: Option<Endpoint>,
-        model: String,
+        models: Vec<String>,
         folder: &Path,
     ) -> Result<Self, String> {
         let workspace =
             Workspace::open(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
-        Ok(Self { http, endpoint, model, workspace, conversations: Mutex::default() })
+        Ok(Self { http, endpoint, models, workspace, conversations: Mutex::default() })
     }
 
     pub(crate) fn capability(&self) -> AgentCapability {
         AgentCapability::new(true)
-            .with_models(vec![AgentModel::new(&self.model)])
+            .with_models(self.models.iter().map(AgentModel::new).collect())
             .with_interaction_kinds(vec![InteractionKind::Permission])
             .with_platform_credentials(vec![AgentCapabilityPlatformCredentialsItem::HarnessModel])
             .with_custom_tools(true)
@@ -65,6 +66,13 @@ impl ModelAgent {
         conversation.lock_owned().await
     }
 
+    fn model_for(&self, params: &TurnStartParams) -> Result<&str, AgentError> {
+        let asked = params.config.as_ref().and_then(|config| config.model.as_ref());
+        let listed = self.models.iter().find(|model| asked.is_none_or(|asked| asked == *model));
+        let unlisted = || invalid(format!("the models are {}", self.models.join(", ")));
+        listed.map(String::as_str).ok_or_else(unlisted)
+    }
+
     async fn endpoint_for(&self, turn: &Turn) -> Result<Endpoint, AgentError> {
         let platforms = turn.model_credentials().await;
         let platforms =
@@ -76,19 +84,31 @@ impl ModelAgent {
     }
 }
 
+fn invalid(why: String) -> AgentError {
+    AgentError::protocol(JsonRpcErrorCode::INVALID_PARAMS, why)
+}
+
 impl AgentHandler for ModelAgent {
+    async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
+        if let Some(name) = tools::name_clash(params) {
+            return Err(invalid(format!("the agent has a tool {name} of its own")));
+        }
+        let effective = AgentTurnConfig::new().with_model(self.model_for(params)?);
+        Ok(OpenedTurn::new().with_effective(effective))
+    }
+
     async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
         let Conversation { messages, may_write } = &mut *self.conversation(turn.session_id()).await;
-        let config = turn.params().config.as_deref();
-        let model = config.and_then(|config| config.model.as_deref()).unwrap_or(&self.model);
-        let prompt = config.and_then(|config| config.system.as_deref()).unwrap_or(DEFAULT_PROMPT);
+        let model = self.model_for(turn.params())?;
+        let extra = turn.params().config.as_ref().and_then(|config| config.system.as_ref());
+        let prompt = extra.map_or(PROMPT.to_owned(), |extra| format!("{PROMPT}\n\n{extra}"));
         let tools = Workspace::tools(&turn);
         messages.push(Message::user(turn.text()));
         for _ in 0..MAX_STEPS {
             while let Some(next) = turn.inputs().try_next() {
                 messages.push(Message::user(next.input.text()));
             }
-            let request = model::Request::new(model, prompt, messages, &tools);
+            let request = model::Request::new(model, &prompt, messages, &tools);
             let reply =
                 model::ask(&self.http, &self.endpoint_for(&turn).await?, &request, &turn).await?;
             let (calls, first_result) = (reply.tool_calls.clone(), messages.len() + 1);

@@ -23,9 +23,9 @@ struct Options {
     /// credentials uses those instead.
     #[arg(long)]
     url: Option<String>,
-    /// The model to ask for, unless a turn names one.
-    #[arg(long)]
-    model: String,
+    /// The model to ask for. Repeat it for others that a turn may name.
+    #[arg(long, required = true)]
+    model: Vec<String>,
     /// The folder that the tools may read and write.
     #[arg(long, default_value = ".")]
     dir: PathBuf,

@@ -1,6 +1,5 @@
 //! One streamed request to a chat completions endpoint.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bma_executor_sdk::executor::{AgentError, Turn};
@@ -8,7 +7,7 @@ use bma_executor_sdk::protocol::types::AgentErrorCode as Code;
 use eventsource_stream::{EventStreamError, Eventsource};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// A slow local model can take this long over a long prompt.
 const MAX_SILENCE: Duration = Duration::from_secs(300);
@@ -19,7 +18,7 @@ pub(crate) struct Endpoint {
     pub(crate) key: String,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Role {
     System,
@@ -57,6 +56,11 @@ impl Message {
 pub(crate) struct Call {
     id: String,
     pub(crate) function: Function,
+    #[serde(skip)]
+    index: Option<u32>,
+    /// Sent back as it came: Gemini, for one, refuses a call without its signature.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -87,7 +91,17 @@ impl<'a> Request<'a> {
         history: &[Message],
         tools: &'a [Tool],
     ) -> Self {
-        let messages = [&[Message::new(Role::System, prompt)], history].concat();
+        let mut messages = vec![Message::new(Role::System, prompt)];
+        for message in history {
+            // A failed turn leaves its message unanswered, and many templates refuse two in a row.
+            match messages
+                .last_mut()
+                .filter(|it| (it.role, message.role) == (Role::User, Role::User))
+            {
+                Some(last) => last.content += &format!("\n\n{}", message.content),
+                None => messages.push(message.clone()),
+            }
+        }
         Self { model, messages, tools, stream: true }
     }
 }
@@ -115,16 +129,47 @@ struct Delta {
 
 #[derive(Deserialize)]
 struct CallPart {
-    #[serde(default)]
-    index: u32,
+    index: Option<u32>,
     id: Option<String>,
     function: Option<FunctionPart>,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct FunctionPart {
     name: Option<String>,
     arguments: Option<String>,
+}
+
+impl CallPart {
+    /// Not all servers number their calls, so a new id begins one too, and else a second name.
+    fn add_to(mut self, calls: &mut Vec<Call>) {
+        let (id, function) = (self.id.unwrap_or_default(), self.function.unwrap_or_default());
+        let name = function.name.unwrap_or_default();
+        let latest = calls.iter().rposition(|call| match self.index {
+            Some(_) => call.index == self.index,
+            None => id.is_empty() || call.id == id,
+        });
+        let is_continued = |call: &Call| match id.is_empty() {
+            false => call.id == id || call.id.is_empty(),
+            true => self.index.is_some() || name.is_empty() || call.function.name.is_empty(),
+        };
+        let at = latest.filter(|at| is_continued(&calls[*at])).unwrap_or_else(|| {
+            calls.push(Call { index: self.index, ..Call::default() });
+            calls.len() - 1
+        });
+        let call = &mut calls[at];
+        if call.id.is_empty() {
+            call.id = id;
+        }
+        if call.function.name != name {
+            call.function.name += &name;
+        }
+        call.function.arguments += &function.arguments.unwrap_or_default();
+        self.unknown.retain(|name, value| name != "type" && !value.is_null());
+        call.unknown.append(&mut self.unknown);
+    }
 }
 
 pub(crate) fn http_client() -> reqwest::ClientBuilder {
@@ -150,7 +195,7 @@ pub(crate) async fn ask(
         return Err(refusal(status.as_u16().into(), &response.text().await.unwrap_or_default()));
     }
     let (mut thinking, mut text) = (turn.thinking(), turn.message());
-    let (mut calls, mut finish_reason) = (BTreeMap::<u32, Call>::new(), None);
+    let (mut calls, mut finish_reason) = (Vec::new(), None);
     let mut events = response.bytes_stream().eventsource();
     while let Some(event) = events.next().await {
         let data = match event {
@@ -175,25 +220,24 @@ pub(crate) async fn ask(
             }
             text.push(&content);
         }
-        for part in delta.tool_calls.into_iter().flatten() {
-            let call = calls.entry(part.index).or_default();
-            call.id = part.id.filter(|id| !id.is_empty()).unwrap_or(std::mem::take(&mut call.id));
-            if let Some(function) = part.function {
-                call.function.name += &function.name.unwrap_or_default();
-                call.function.arguments += &function.arguments.unwrap_or_default();
-            }
-        }
-        finish_reason = choice.finish_reason.or(finish_reason);
+        delta.tool_calls.into_iter().flatten().for_each(|part| part.add_to(&mut calls));
+        finish_reason = choice.finish_reason.filter(|reason| !reason.is_empty()).or(finish_reason);
     }
     let reply = Message::new(Role::Assistant, text.text());
     thinking.finish().await?;
     text.finish().await?;
-    match finish_reason.as_deref() {
-        None => Err(failure(Code::ModelRequestFailedError, "the stream ended early")),
-        Some("length") => {
+    match finish_reason.map(|reason| reason.to_lowercase()).as_deref() {
+        Some("stop" | "tool_calls" | "function_call" | "eos" | "end_turn" | "stop_sequence") => {
+            Ok(Message { tool_calls: calls, ..reply })
+        }
+        Some("length" | "max_tokens") => {
             Err(failure(Code::OutputLimitReached, "the reply reached its length limit"))
         }
-        Some(_) => Ok(Message { tool_calls: calls.into_values().collect(), ..reply }),
+        Some(other) => {
+            let why = format!("the reply was cut off, with the reason {other:.40}");
+            Err(failure(Code::ModelRequestFailedError, why))
+        }
+        None => Err(failure(Code::ModelRequestFailedError, "the stream ended early")),
     }
 }
 
@@ -208,19 +252,18 @@ fn unreachable(error: reqwest::Error) -> AgentError {
     let causes =
         std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     let root = causes.last().map(ToString::to_string).unwrap_or_default();
-    failure(if is_idle { Code::ModelStreamIdle } else { Code::ModelRequestFailedError }, root)
+    failure(if is_idle { Code::ModelStreamIdle } else { Code::ModelOverloadedError }, root)
 }
 
 /// The body decides the code but is not passed on, since servers quote the key in it.
 fn refusal(status: u64, body: &str) -> AgentError {
     let code = match status {
-        401 | 403 => Code::AgentAuthRequired,
         402 => Code::BillingError,
         429 if body.contains("insufficient_quota") => Code::BillingError,
         429 => Code::ModelRateLimitedError,
         413 => Code::ContextTooLarge,
         400 if body.contains("context") => Code::ContextTooLarge,
-        503 | 529 => Code::ModelOverloadedError,
+        500.. => Code::ModelOverloadedError,
         _ => Code::ModelRequestFailedError,
     };
     failure(code, format_args!("HTTP {status}"))

@@ -14,6 +14,8 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::agent::ModelAgent;
 use crate::model::{Endpoint, http_client};
 
+const FILTERED: &str = "data: {\"choices\": [{\"finish_reason\": \"content_filter\"}]}\n\n";
+
 struct Stub {
     listener: TcpListener,
     url: String,
@@ -34,8 +36,8 @@ async fn start() -> (TestSession, Stub) {
     let endpoint = Endpoint { url: url.clone(), key: "own-key".to_owned() };
     let http = http_client().no_proxy().build().unwrap();
     std::fs::create_dir(folder.path().join("work")).unwrap();
-    let agent =
-        ModelAgent::new(http, Some(endpoint), "tiny".to_owned(), &folder.path().join("work"));
+    let models = vec!["tiny".to_owned(), "large".to_owned()];
+    let agent = ModelAgent::new(http, Some(endpoint), models, &folder.path().join("work"));
     (TestSession::start(agent.unwrap()).await.unwrap(), Stub { listener, url, folder })
 }
 
@@ -162,6 +164,7 @@ async fn a_turn_brings_custom_tools_a_model_and_credentials() -> Result<()> {
     let (mut test, stub) = start().await;
     let tool = CustomToolDefinition::new("Looks outside.", Map::new(), "weather");
     let config = AgentTurnConfig::new().with_model("large").with_custom_tools(vec![tool]);
+    let config = config.with_system("Be brief.");
     let metadata = BTreeMap::from([
         ("model_base_url".to_owned(), format!("{}/platform/", stub.url)),
         ("model_token".to_owned(), "platform-key".to_owned()),
@@ -172,6 +175,8 @@ async fn a_turn_brings_custom_tools_a_model_and_credentials() -> Result<()> {
         request.head.contains("/v1/platform/chat/") && request.head.contains("Bearer platform-key")
     );
     assert_eq!(request.body["model"], "large");
+    let prompt = request.body["messages"][0]["content"].as_str().unwrap();
+    assert!(prompt.starts_with("You are") && prompt.ends_with("Be brief."), "{prompt}");
     assert_eq!(request.body["tools"][2]["function"]["name"], "weather");
     request.call(&[("weather", json!({"city": "Oslo"}))]).await;
     assert_eq!(test.finish_custom_tool("Snow").await?.input["city"], "Oslo");
@@ -197,7 +202,7 @@ async fn a_cancel_ends_the_request_and_leaves_a_sound_conversation() -> Result<(
     test.end_of_turn().await?;
     test.send("Well?").await?;
     let history = stub.request().await.say("Stopped").await;
-    assert_eq!(history[3..], ["tool: The call was interrupted.", "user: Wait", "user: Well?"]);
+    assert_eq!(history[2..], ["tool: The call was interrupted.", "user: Wait\n\nWell?"]);
     Ok(())
 }
 
@@ -205,21 +210,59 @@ async fn a_cancel_ends_the_request_and_leaves_a_sound_conversation() -> Result<(
 async fn a_models_failure_becomes_its_error_code() -> Result<()> {
     let (mut test, stub) = start().await;
     for (status, body, code) in [
-        (401, "bad key own-key", "agent_auth_required"),
+        (401, "bad key own-key", "model_request_failed_error"),
         (429, "slow down", "model_rate_limited_error"),
         (429, r#"{"error": {"code": "insufficient_quota"}}"#, "billing_error"),
         (400, "maximum context length", "context_too_large"),
         (503, "", "model_overloaded_error"),
-        (500, "", "model_request_failed_error"),
+        (500, "", "model_overloaded_error"),
+        (200, "data: {\"choices\": [{\"finish_reason\": \"\"}]}\n\n", "model_request_failed_error"),
+        (200, FILTERED, "model_request_failed_error"),
         (200, "data: {\"choices\": []}\n\n", "model_request_failed_error"),
         (200, "data: {\"error\": {\"code\": 529}}\n\n", "model_overloaded_error"),
         (200, "data: {\"choices\": [{\"finish_reason\": \"length\"}]}\n\n", "output_limit_reached"),
     ] {
         test.send("Go").await?;
-        stub.request().await.respond(status, body).await;
+        let mut request = stub.request().await;
+        assert_eq!(request.body["messages"].as_array().unwrap().len(), 2, "user messages in a row");
+        request.respond(status, body).await;
+        drop(request);
         let turn = test.end_of_turn().await?;
         assert_eq!(turn.error().unwrap().type_, code, "{body}");
         assert!(!turn.to_string().contains("own-key"));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unlisted_model_or_a_tool_named_like_ours_is_refused() {
+    let (mut test, _stub) = start().await;
+    let clash = CustomToolDefinition::new("", Map::new(), "read_file");
+    let config = AgentTurnConfig::new;
+    for config in [config().with_model("huge"), config().with_custom_tools(vec![clash])] {
+        let refusal = test.send(UserMessage::from("Go").with_config(config)).await.unwrap_err();
+        assert_eq!(refusal.code().map(|code| code.get()), Some(-32602));
+    }
+}
+
+#[tokio::test]
+async fn calls_without_numbers_keep_apart_and_malformed_arguments_run_nothing() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let tool = CustomToolDefinition::new("Pays.", Map::new(), "pay");
+    let config = AgentTurnConfig::new().with_custom_tools(vec![tool]);
+    test.send(UserMessage::from("Go").with_config(config)).await?;
+    let parts = [
+        json!({"id": "a", "type": "function", "function": {"name": "pay", "arguments": "{\"to\":"},
+            "extra_content": {"google": {"thought_signature": "s"}}}),
+        json!({"id": "b", "function": {"name": "read_file", "arguments": "{\"path\":"}}),
+        json!({"function": {"arguments": "\"missing\"}"}}),
+    ];
+    stub.request().await.stream(&parts.map(|part| json!({"tool_calls": [part]})), "stop").await;
+    let request = stub.request().await;
+    let calls = request.body["messages"][2]["tool_calls"].clone();
+    assert_eq!(calls[0]["extra_content"]["google"]["thought_signature"], "s");
+    assert_eq!(calls[1]["function"]["arguments"], r#"{"path":"missing"}"#);
+    assert!(request.say("Sorry").await[2].contains("not a JSON object"));
+    assert!(!test.end_of_turn().await?.event_types().contains(&"agent.custom_tool_use"));
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use bma_executor_sdk::executor::Turn;
-use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask};
-use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope};
+use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Deny};
+use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
 use bma_executor_sdk::{BlockText, Result, text_content};
 use cap_std::fs::Dir;
 use serde::Deserialize;
@@ -26,10 +26,13 @@ struct Arguments {
 /// The folder. No path leads out of it, whether by `..` or by a link.
 pub(crate) struct Workspace(Dir);
 
-fn custom_tools(turn: &Turn) -> impl Iterator<Item = &CustomToolDefinition> {
-    let declared =
-        turn.params().config.iter().flat_map(|config| config.custom_tools.iter().flatten());
-    declared.filter(|tool| ![READ, WRITE].contains(&tool.name.as_str()))
+fn custom_tools(params: &TurnStartParams) -> impl Iterator<Item = &CustomToolDefinition> {
+    params.config.iter().flat_map(|config| config.custom_tools.iter().flatten())
+}
+
+/// A tool of the application's that is named like one of ours.
+pub(crate) fn name_clash(params: &TurnStartParams) -> Option<&str> {
+    custom_tools(params).map(|tool| tool.name.as_str()).find(|name| [READ, WRITE].contains(name))
 }
 
 impl Workspace {
@@ -54,7 +57,7 @@ impl Workspace {
             own(READ, "Reads a text file. The path is relative.", &["path"]),
             own(WRITE, "Writes a text file. The path is relative.", &["path", "content"]),
         ];
-        tools.extend(custom_tools(turn).map(|tool| Tool::Function {
+        tools.extend(custom_tools(turn.params()).map(|tool| Tool::Function {
             name: tool.name.clone(),
             description: tool.description.clone(),
             parameters: tool.input_schema.clone().into(),
@@ -70,9 +73,17 @@ impl Workspace {
         may_write: &mut bool,
     ) -> Result<String> {
         let name = function.name.as_str();
-        let input: Map<String, Value> =
-            serde_json::from_str(&function.arguments).unwrap_or_default();
-        if custom_tools(turn).any(|tool| tool.name == name) {
+        // Some models send nothing at all for a tool without parameters.
+        let json = Some(function.arguments.trim()).filter(|json| !json.is_empty()).unwrap_or("{}");
+        let input: Map<String, Value> = match serde_json::from_str(json) {
+            Ok(input) => input,
+            Err(error) => {
+                let why = format!("The arguments are not a JSON object: {error}");
+                turn.tool_call(name, Map::new(), Deny).await?.fail(&why).await?;
+                return Ok(format!("Error: {why}"));
+            }
+        };
+        if custom_tools(turn.params()).any(|tool| tool.name == name) {
             let result = turn.request_custom_tool(name, input).await?.result().await?;
             let prefix = if result.is_error == Some(true) { "Error: " } else { "" };
             return Ok(format!("{prefix}{}", result.content.text()));

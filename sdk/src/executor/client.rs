@@ -5,10 +5,9 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper_util::client::proxy::matcher::Matcher;
-
 use super::connection::Connector;
-use super::dial::{Dialer, LOCAL_URL};
+use super::dial::Dialer;
+use super::network::Network;
 use super::requests::BUILT_IN;
 use super::state::{Limits, Shared};
 use super::supervisor::Supervisor;
@@ -24,7 +23,8 @@ use crate::{Error, ErrorKind, Link, MethodHandler, Result};
 pub struct Client {
     shared: StopOnDrop,
     tokens: Box<dyn DynTokenSource>,
-    dialer: Dialer,
+    network: Network,
+    link: Option<Link>,
     info: ExecutorInfo,
     environment_id: String,
     routes: Routes<ClientHandle>,
@@ -32,7 +32,7 @@ pub struct Client {
     keeps_trying: bool,
     shutdown_grace: Duration,
     #[cfg(feature = "sqlite")]
-    outbox_file: Option<std::path::PathBuf>,
+    outbox_file: Option<super::outbox_file::Source>,
     /// The first bad setting, which `run` reports.
     mistake: Option<Error>,
 }
@@ -69,7 +69,7 @@ impl Client {
     /// A client that connects through a link, with no token.
     #[must_use]
     pub fn over(link: Link) -> Self {
-        Self::direct(LOCAL_URL, "").link(link)
+        Self::direct("", "").link(link)
     }
 
     fn from_tokens(tokens: Box<dyn DynTokenSource>) -> Self {
@@ -79,7 +79,8 @@ impl Client {
         Self {
             shared: StopOnDrop(Shared::new()),
             tokens,
-            dialer: Dialer::new(),
+            network: Network::new(),
+            link: None,
             info: ExecutorInfo::new(arch, env!("CARGO_PKG_NAME"), os, env!("CARGO_PKG_VERSION")),
             environment_id: String::new(),
             routes: Routes::default(),
@@ -137,24 +138,23 @@ impl Client {
     /// Opens the socket's stream through `link`, whatever the URL.
     #[must_use]
     pub fn link(mut self, link: Link) -> Self {
-        self.dialer.link = Some(link);
+        self.link = Some(link);
         self
     }
 
     /// Trusts the certificates in `pem` besides the system's, for the exchange and the socket.
     #[must_use]
     pub fn trust_ca(mut self, pem: &[u8]) -> Self {
-        self.mistake = self.mistake.or(self.dialer.trust(pem).err());
+        self.mistake = self.mistake.or(self.network.trust(pem).err());
         self
     }
 
-    /// Connects through this HTTP proxy, or with `None` through none. By default `HTTPS_PROXY`,
-    /// `HTTP_PROXY` and `NO_PROXY` decide.
+    /// Connects through this HTTP or SOCKS proxy, or with `None` through none. By default
+    /// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` decide, for all hosts but loopback.
     #[must_use]
     pub fn proxy(mut self, url: Option<&str>) -> Self {
-        self.dialer.proxies = Matcher::builder().all(url.unwrap_or_default()).build();
-        let is_used = self.dialer.proxies.intercept(&hyper::Uri::from_static("http://h")).is_some();
-        self.require(is_used == url.is_some(), "the proxy's URL is malformed")
+        self.mistake = self.mistake.or(self.network.set_proxy(url).err());
+        self
     }
 
     /// Retries a failed first connection too. By default [`Self::run`] returns its error.
@@ -221,7 +221,22 @@ impl Client {
     #[cfg(feature = "sqlite")]
     #[must_use]
     pub fn outbox_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
-        self.outbox_file = Some(path.into());
+        self.outbox_file = Some(super::outbox_file::Source::File(path.into()));
+        self
+    }
+
+    /// For the project's simulation, which cannot replay SQLite's thread: an outbox file that
+    /// holds `records`, and to which `commit` writes. It is no part of the API.
+    #[cfg(feature = "sqlite")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn simulated_outbox_file<F: Future<Output = Result<()>> + Send + 'static>(
+        mut self,
+        records: Vec<(i64, String)>,
+        commit: impl Fn(&super::journal::Changes) -> F + Send + Sync + 'static,
+    ) -> Self {
+        let commit = Box::new(move |changes: &_| Box::pin(commit(changes)) as _);
+        self.outbox_file = Some(super::outbox_file::Source::Simulated(records, commit));
         self
     }
 
@@ -267,25 +282,26 @@ impl Client {
         self.mistake.map_or(Ok(()), Err)?;
         let shared = &self.shared.0;
         #[cfg(feature = "sqlite")]
-        let file = match &self.outbox_file {
-            Some(path) => Some(super::outbox_file::attach(shared, path).await?),
+        let file = match self.outbox_file {
+            Some(source) => Some(super::outbox_file::attach(shared, source).await?),
             None => None,
         };
+        let patience = shared.lock().limits.request_timeout;
         let connector = Connector {
             shared: shared.clone(),
             tokens: self.tokens,
-            dialer: self.dialer,
+            dialer: Dialer::new(self.network, self.link, patience),
             info: self.info,
             environment_id: self.environment_id,
             routes: Arc::new(self.routes),
         };
         let mut supervisor = Supervisor::new(connector, self.reconnect, self.keeps_trying);
-        let patience = shared.lock().limits.request_timeout;
         let wind_down = async {
             signal.await;
             shared.wind_down(self.shutdown_grace, patience).await
         };
         let ending = tokio::select! {
+            biased;
             ending = Box::pin(supervisor.stay_connected()) => Err(ending),
             canceled_turns = wind_down => Ok(canceled_turns),
         };

@@ -53,7 +53,7 @@ impl Shared {
         turn: Option<Turn>,
         cause: StopCause,
     ) {
-        let is_unannounced = cause == StopCause::LeaseExpired && turn.is_some();
+        let mut is_unannounced = cause == StopCause::LeaseExpired && turn.is_some();
         if let Some(turn) = turn {
             turn.finished().await;
         }
@@ -73,23 +73,26 @@ impl Shared {
             if let Err(error) = closed
                 && !replies.is_empty()
             {
-                return replies.into_iter().for_each(|reply| reply.fail(&error));
+                replies.into_iter().for_each(|reply| reply.fail(&error));
+                return self.admit_deferred(state, &session_id);
             }
-            session.is_open = false;
-            // A harness that does not hear of the close can still repeat the turn's start.
-            if !is_unannounced {
+            let was_open = std::mem::take(&mut session.is_open);
+            is_unannounced &= replies.is_empty();
+            session.has_lapsed = is_unannounced;
+            if !session.has_lapsed {
                 session.forget_turns(&mut state.journal);
             }
             record_session(&mut state.journal, &session_id, session);
-            state.tidy(&session_id);
-            replies.into_iter().for_each(|reply| reply.ok(&SessionCloseResult::new(true)));
-        }
-        if is_unannounced {
-            return;
+            replies.into_iter().for_each(|reply| reply.ok(&SessionCloseResult::new(was_open)));
+            self.admit_deferred(state, &session_id);
+            if is_unannounced || !was_open {
+                return;
+            }
         }
         // Once the session is reopened, this would be news of the wrong conversation.
-        let is_closed =
-            |state: &mut State| state.sessions.get(&session_id).is_none_or(|s| !s.is_open);
+        let is_closed = |state: &mut State| {
+            state.sessions.get(&session_id).is_none_or(|s| !s.is_open && !s.is_opening)
+        };
         let params = SessionEndedParams::new(reason, &*session_id);
         let _ = timeout(FAREWELL_TIMEOUT, self.insist::<SessionEnded>(&params, is_closed)).await;
     }
@@ -103,7 +106,8 @@ impl Shared {
         }
     }
 
-    /// Closes the longest unused sessions, many at a time so that the search is rare.
+    /// Makes room for a new session by closing the longest unused, many at a time so that the
+    /// search is rare.
     pub(super) fn evict_unused_sessions(self: &Arc<Self>, state: &mut State) {
         const AT_A_TIME: usize = 256;
         if state.sessions.len() < MAX_SESSIONS || !state.sessions.len().is_multiple_of(AT_A_TIME) {

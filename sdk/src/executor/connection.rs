@@ -9,20 +9,21 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::dial::{Dialer, PROTOCOL, offline};
+use super::dial::{Dialer, PROTOCOL};
+use super::network::offline;
 use super::requests::Requests;
 use super::state::{Admission, Shared};
 use super::token::{DynTokenSource, Token};
 use super::{ClientHandle, ConnectionState};
 use crate::protocol::methods::{
-    ExecutorCapabilitiesUpdate, ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh, Method,
+    ExecutorCapabilitiesUpdate, ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh,
 };
 use crate::protocol::types::{
     Capabilities, ExecutorCapabilitiesUpdateParams, ExecutorHeartbeatParams, ExecutorInfo,
     ExecutorRegisterParams, ExecutorRegisterResult, ExecutorResume, ExecutorTokenRefreshParams,
     JsonRpcErrorCode as Code,
 };
-use crate::rpc::{Peer, Routes, close, drive};
+use crate::rpc::{Lane, Peer, Routes, close, drive};
 use crate::support::bounded;
 use crate::{ErrorKind, Result};
 
@@ -77,7 +78,7 @@ impl Connector {
 
     async fn in_time<T>(&self, step: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let limit = self.request_timeout();
-        let late = |_| Err(offline(step, &format_args!("no answer within {limit:?}")));
+        let late = |_| Err(offline(step, format_args!("no answer within {limit:?}")));
         timeout(limit, work).await.unwrap_or_else(late)
     }
 
@@ -87,7 +88,8 @@ impl Connector {
 
     pub(super) async fn dial(&self, token: &Token) -> Result<Connection> {
         let token_life = token.lifetime.map(|lifetime| (Instant::now(), lifetime));
-        let socket = self.in_time("connecting", Box::pin(self.dialer.websocket(token))).await?;
+        let dialing = Box::pin(self.dialer.websocket(&token.url, &token.secret));
+        let socket = self.in_time("connecting", dialing).await?;
         let peer = Peer::new("req_", self.request_timeout(), 1);
         let (on_goodbye, goodbye) = oneshot::channel();
         let (on_settled, settled) = oneshot::channel();
@@ -125,7 +127,8 @@ impl Connector {
         let go_online = move |result: Result<ExecutorRegisterResult>| {
             result.inspect(|result| shared.go_online(registered, result, &capabilities))
         };
-        let result = peer.call_then::<ExecutorRegister, _>(&params, false, go_online).await?;
+        let result =
+            peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await?;
         Ok(Registration {
             heartbeat: millis_or(result.heartbeat_interval_ms, DEFAULT_HEARTBEAT),
             lease: millis_or(result.lease_ttl_ms, DEFAULT_LEASE),
@@ -137,6 +140,7 @@ impl Connector {
     /// Keeps the connection alive, and returns when it has closed.
     pub(super) async fn maintain(&self, connection: &Connection, registration: &mut Registration) {
         tokio::select! {
+            biased;
             () = connection.peer.closed() => {}
             () = self.send_heartbeats(&connection.peer, registration) => {
                 connection.peer.close(close::GOING_AWAY, "a heartbeat went unanswered");
@@ -155,7 +159,10 @@ impl Connector {
             sleep_until(due).await;
             let sessions = self.shared.lock().active_sessions();
             let params = ExecutorHeartbeatParams::new(sessions, &registration.connection_id);
-            match peer.call_then::<ExecutorHeartbeat, _>(&params, false, |result| result).await {
+            match peer
+                .call_then::<ExecutorHeartbeat, _>(&params, Lane::Urgent, |result| result)
+                .await
+            {
                 Ok(result) => {
                     registration.lease = millis_or(result.lease_ttl_ms, registration.lease);
                     if result.drain {
@@ -185,7 +192,7 @@ impl Connector {
                 if unsupported.contains(&error.code()) || left < Duration::from_secs(2) {
                     break None;
                 }
-                sleep(left / 2).await;
+                sleep((left / 2).max(error.retry_after())).await;
             };
         }
     }
@@ -207,7 +214,7 @@ impl Shared {
         let offered = result.limits.as_ref().map(|limits| limits.max_inflight_requests);
         let in_flight = offered.filter(|limit| *limit > 0).unwrap_or(DEFAULT_IN_FLIGHT);
         // One is kept for the heartbeat.
-        peer.set_slots(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
+        peer.set_places(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
         let state = &mut *self.lock();
         state.admission = match state.admission {
             Admission::Stopped => return,
@@ -217,9 +224,10 @@ impl Shared {
         };
         if state.capabilities != *declared {
             let changed = ExecutorCapabilitiesUpdateParams::new(state.capabilities.clone());
-            peer.notify(ExecutorCapabilitiesUpdate::NAME, &changed);
+            peer.notify::<ExecutorCapabilitiesUpdate>(&changed);
         }
         state.peer = Some(peer);
+        self.online.notify_waiters();
         self.pump_all(state);
         self.connection.send_replace(match state.admission {
             Admission::Open => ConnectionState::Connected,
@@ -230,6 +238,7 @@ impl Shared {
     pub(super) fn go_offline(&self) {
         let mut state = self.lock();
         if state.peer.take().is_some() {
+            state.drop_held_deltas();
             self.connection.send_replace(ConnectionState::Reconnecting);
         }
     }

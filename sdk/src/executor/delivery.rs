@@ -12,11 +12,18 @@ use super::journal::{Journal, Record};
 use super::outbox::{Answer, Effects, Event, Ticket};
 use super::session::{Flush, Phase, Session};
 use super::state::{Admission, Shared, State, stopped};
+use crate::events::{error_event, idle_event, to_raw};
 use crate::protocol::methods::{self, Method};
-use crate::protocol::types::JsonRpcErrorCode as Code;
-use crate::rpc::Failure;
-use crate::support::{Backoff, spawn_if_running};
+use crate::protocol::types::{AgentErrorCode, StopReasonType, TurnOutcome};
+use crate::protocol::types::{
+    JsonRpcErrorCode as Code, SessionEventDeltaParams, SessionEventResult,
+};
+use crate::rpc::{Failure, Lane};
+use crate::support::{Backoff, new_id, spawn_if_running};
 use crate::{Error, ErrorKind, Result};
+
+/// Deltas that wait for earlier events are dropped beyond this.
+const MAX_HELD_DELTA_BYTES: usize = 4 << 20;
 
 /// `SessionEventParams` with the event left as JSON text, so that it is serialised once however
 /// often it is sent. A test holds it to the generated type.
@@ -61,17 +68,41 @@ impl Shared {
         (serial, is_backlog)
     }
 
+    /// Ends a turn that is no longer running.
+    pub(super) fn end_as_failed(
+        self: &Arc<Self>,
+        state: &mut State,
+        ids: (&Arc<str>, &Arc<str>),
+        why: &str,
+    ) {
+        if let Some(session) = state.sessions.get(ids.0) {
+            record_turn(&mut state.journal, ids, session, false);
+        }
+        let error = error_event(AgentErrorCode::AgentError.as_str(), why);
+        for event in [error, idle_event(StopReasonType::EndTurn, TurnOutcome::Failed)] {
+            self.enqueue(state, ids, new_id("evt"), to_raw(&event));
+        }
+    }
+
     /// Sends what the session's window allows.
     pub(super) fn pump(self: &Arc<Self>, state: &mut State, session_id: &Arc<str>) {
         let (Some(peer), Some(session)) = (&state.peer, state.sessions.get_mut(session_id)) else {
             return;
         };
+        let head = session.outbox.events().front().map_or(i64::MAX, |event| event.serial);
+        while session.held_deltas.front().is_some_and(|(after, _)| *after < head)
+            && let Some((_, delta)) = session.held_deltas.pop_front()
+        {
+            state.held_delta_bytes -= weight_of(&delta);
+            peer.try_notify::<methods::SessionEventDelta>(&delta);
+        }
         let committed = state.journal.committed;
         if session.numbering_commit > committed {
             return;
         }
-        while let Some((ticket, event)) = session.outbox.next(state.limits.event_window, committed)
-        {
+        let last_serial = session.held_deltas.front().map_or(i64::MAX, |(after, _)| *after);
+        let may_go = |event: &Event| event.commit <= committed && event.serial <= last_serial;
+        while let Some((ticket, event)) = session.outbox.next(state.limits.event_window, may_go) {
             let params = EventParams {
                 session_id,
                 turn_id: &event.turn_id,
@@ -84,7 +115,8 @@ impl Shared {
             let on_answer = move |answer: Result<&str, Failure>| {
                 shared.on_answer(&session_id, ticket, classify(answer));
             };
-            if !peer.request(methods::SessionEvent::NAME, &params, event.weight(), on_answer) {
+            let method = (methods::SessionEvent::NAME, Lane::Event);
+            if peer.request(method, &params, event.weight(), Box::new(on_answer)).is_err() {
                 let unsent = Answer::Lost { was_largest: false, too_big: false };
                 let mut effects = Effects::default();
                 session.outbox.answer(ticket, unsent, &mut effects);
@@ -133,9 +165,16 @@ impl Shared {
         if renumbered || !effects.stored.is_empty() {
             record_session(&mut state.journal, session_id, session);
         }
-        if let Some(rejected) = effects.discarded.first() {
+        if let Some(Event { turn_id, .. }) = effects.discarded.first() {
             let reason = effects.rejection.as_deref().unwrap_or("event_rejected");
-            self.on_rejection(state, session_id, &rejected.turn_id, reason);
+            self.on_rejection(state, session_id, turn_id, reason);
+            if let Some(session) =
+                state.sessions.get_mut(session_id).filter(|_| effects.has_lost_ending)
+            {
+                let turns = session.memory.turns.iter_mut().filter(|turn| turn.id == *turn_id);
+                turns.for_each(|turn| turn.owes_ending = true);
+                record_turn(&mut state.journal, (session_id, turn_id), session, true);
+            }
         }
         if let Some(failures) = effects.rest {
             self.wake_after(session_id.clone(), failures);
@@ -160,7 +199,7 @@ impl Shared {
         if let Some(running) = session.running(turn_id) {
             running.rejection.get_or_insert_with(|| reason.to_owned());
             self.stop_turn(running, StopCause::EventRejected);
-            record_last_turn(&mut state.journal, session_id, session, false);
+            record_turn(&mut state.journal, (session_id, turn_id), session, false);
         }
     }
 
@@ -207,6 +246,28 @@ impl Shared {
 }
 
 impl State {
+    /// Sends a delta once the events before it are stored, so that it does not overtake them.
+    pub(super) fn send_delta(&mut self, delta: SessionEventDeltaParams) {
+        let (Some(peer), Some(session)) = (&self.peer, self.sessions.get_mut(&*delta.session_id))
+        else {
+            return;
+        };
+        match session.outbox.events().back() {
+            None => drop(peer.try_notify::<methods::SessionEventDelta>(&delta)),
+            Some(last) if self.held_delta_bytes < MAX_HELD_DELTA_BYTES => {
+                self.held_delta_bytes += weight_of(&delta);
+                session.held_deltas.push_back((last.serial, delta));
+            }
+            Some(_) => {}
+        }
+    }
+
+    pub(super) fn drop_held_deltas(&mut self) {
+        if std::mem::take(&mut self.held_delta_bytes) > 0 {
+            self.sessions.values_mut().for_each(|session| session.held_deltas.clear());
+        }
+    }
+
     /// A wait until all that the session has queued so far has left the outbox. It fails if an
     /// event of `turn_id` is discarded.
     pub(super) fn flush(
@@ -234,8 +295,9 @@ impl State {
         if !session.is_at_rest() {
             return;
         }
-        if session.is_open {
+        if session.is_open || session.has_lapsed {
             session.outbox.release_memory();
+            session.held_deltas.shrink_to_fit();
             session.flushes = Vec::new();
             session.deferred.shrink_to_fit();
         } else {
@@ -246,18 +308,28 @@ impl State {
     }
 }
 
+fn weight_of(delta: &SessionEventDeltaParams) -> usize {
+    delta.text.len() + delta.session_id.len() + delta.turn_id.len() + 256
+}
+
 fn classify(answer: Result<&str, Failure>) -> Answer {
-    /// What matters of `SessionEventResult`.
+    /// What matters of `SessionEventResult`, as it is usually spelled.
     #[derive(Deserialize)]
     struct Ack {
         accepted: bool,
         acked_sequence: Option<i64>,
     }
-    match answer.map(serde_json::from_str) {
+    let in_full = |json| {
+        let SessionEventResult { accepted, acked_sequence, .. } = serde_json::from_str(json)?;
+        serde_json::Result::Ok(Ack { accepted, acked_sequence })
+    };
+    match answer.map(|json| serde_json::from_str(json).or_else(|_| in_full(json))) {
         Ok(Ok(Ack { accepted: true, acked_sequence })) => Answer::Stored { acked: acked_sequence },
         Ok(Ok(Ack { accepted: false, .. })) => Answer::Rejected("not accepted".to_owned()),
         Ok(Err(_)) | Err(Failure::TimedOut) => Answer::Failed,
-        Err(Failure::NotSent) => Answer::Lost { was_largest: false, too_big: false },
+        Err(Failure::NotSent | Failure::Crowded) => {
+            Answer::Lost { was_largest: false, too_big: false }
+        }
         Err(Failure::Lost { was_largest, too_big }) => Answer::Lost { was_largest, too_big },
         Err(Failure::Refused(error)) => {
             let conflict = error.rpc_error().filter(|error| error.code == Code::CONFLICT);
@@ -288,16 +360,18 @@ pub(super) fn record_session(journal: &mut Journal, session_id: &Arc<str>, sessi
         is_proven: session.outbox.is_proven(),
         is_open: session.is_open,
     };
-    journal.put(session.key, session_id, &record);
+    if session.key != 0 {
+        journal.put(session.key, session_id, &record);
+    }
 }
 
-pub(super) fn record_last_turn(
+pub(super) fn record_turn(
     journal: &mut Journal,
-    session_id: &Arc<str>,
+    (session_id, turn_id): (&Arc<str>, &Arc<str>),
     session: &Session,
     is_running: bool,
 ) {
-    let Some(turn) = session.memory.turns.back() else { return };
+    let Some(turn) = session.memory.turns.iter().rfind(|turn| turn.id == *turn_id) else { return };
     let record = Record::Turn {
         session_id: (&**session_id).into(),
         turn_id: (&*turn.id).into(),
@@ -310,8 +384,7 @@ pub(super) fn record_last_turn(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::events::{error_event, to_raw};
-    use crate::protocol::types::{SessionEventParams, SessionEventResult};
+    use crate::protocol::types::SessionEventParams;
 
     #[test]
     fn the_borrowed_params_are_the_generated_ones() {

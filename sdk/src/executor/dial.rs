@@ -1,241 +1,190 @@
-//! From a URL to a stream, for the token exchange and the socket alike: proxy, TCP, TLS, upgrade.
+//! The executor's two HTTP requests, the token exchange and the upgrade, and their redirects.
 
-use std::fmt::Display;
-use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{
-    AUTHORIZATION, HOST, HeaderValue, PROXY_AUTHORIZATION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY,
-    SEC_WEBSOCKET_PROTOCOL,
-};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Request, Response, StatusCode, Uri};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
-use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role};
+use tokio_util::task::AbortOnDropHandle;
+use tungstenite::handshake::client::generate_key;
+use tungstenite::handshake::derive_accept_key;
 
-use super::token::Token;
-use crate::link::BoxStream;
+use super::network::{Network, offline};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{BoxStream, Link};
 use crate::protocol::types::ProtocolVersion;
-use crate::rpc::{Socket, close, socket_config};
-use crate::support::OwnedTask;
-use crate::{Error, ErrorKind, Link, Result};
+use crate::rpc::{Role, Socket, close};
+use crate::support::with_causes;
 
 pub(super) const PROTOCOL: ProtocolVersion = ProtocolVersion::BmaExecutorV11;
-/// The URL asked for over a stream that has none.
-pub(super) const LOCAL_URL: &str = "ws://local/";
 const MAX_FRAME_BYTES: usize = 17 << 20;
-
-type HttpRequest = Request<Full<Bytes>>;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 5;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(15 * 60);
+const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
 
 pub(super) struct Dialer {
-    pub(super) link: Option<Link>,
-    pub(super) proxies: Matcher,
-    private_roots: RootCertStore,
-    /// Built on first use: the system's roots cost more memory than all the rest.
-    tls: OnceLock<Result<TlsConnector>>,
+    network: Network,
+    /// Carries the socket, whatever its URL.
+    link: Option<Link>,
+    patience: Duration,
 }
 
-/// A host to reach, whatever the scheme calls it.
-struct Target<'a> {
-    host: &'a str,
-    port: u16,
-    is_secure: bool,
-}
-
-impl<'a> Target<'a> {
-    fn of(url: &'a Uri) -> Result<Self> {
-        let is_secure = match url.scheme_str() {
-            Some("https" | "wss") => true,
-            Some("http" | "ws") => false,
-            _ => return Err(bad_url()),
-        };
-        let port = url.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
-        Ok(Self { host: url.host().ok_or_else(bad_url)?, port, is_secure })
-    }
-
-    fn authority(&self) -> String {
-        format!("{}:{}", self.host, self.port)
-    }
-
-    fn bare_host(&self) -> &str {
-        self.host.trim_matches(['[', ']'])
-    }
-}
+/// A response, whose connection lives as long as the task.
+type Exchanged = (Response<Incoming>, AbortOnDropHandle<()>);
 
 impl Dialer {
-    pub(super) fn new() -> Self {
-        let (proxies, private_roots) = (Matcher::from_env(), RootCertStore::empty());
-        Self { link: None, proxies, private_roots, tls: OnceLock::new() }
+    pub(super) fn new(network: Network, link: Option<Link>, patience: Duration) -> Self {
+        Self { network, link, patience }
     }
 
-    pub(super) fn trust(&mut self, pem: &[u8]) -> Result<()> {
-        let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem);
-        let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-        match self.private_roots.add_parsable_certificates(certificates.unwrap_or_default()) {
-            (1.., 0) => Ok(()),
-            _ => Err(Error::new(ErrorKind::Invalid, "the CA is not a list of PEM certificates")),
+    /// Gives the body of a 200. No other is read, since it may repeat the credential.
+    pub(super) async fn post_json(&self, url: &Uri, secret: &str, json: Vec<u8>) -> Result<Bytes> {
+        const STEP: &str = "the token exchange";
+        let request = Request::post(url).header(header::CONTENT_TYPE, "application/json");
+        let request = request.body(json.into()).map_err(|error| offline(STEP, error))?;
+        let (response, _connection) = self.follow(request, secret, None).await?;
+        if response.status() != StatusCode::OK {
+            return Err(refusal(STEP, &response));
         }
+        let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
+        Ok(body.map_err(|error| offline(STEP, error))?.to_bytes())
     }
 
-    pub(super) async fn websocket(&self, token: &Token) -> Result<Socket> {
-        let (stream, url): (BoxStream, Uri) = match (&self.link, token.url.strip_prefix("unix://"))
-        {
-            (Some(link), _) => {
-                let stream = link.0().await.map_err(|error| offline("opening the link", &error))?;
-                (stream, Uri::from_static(LOCAL_URL))
-            }
-            #[cfg(unix)]
-            (None, Some(path)) => {
-                let stream = tokio::net::UnixStream::connect(path).await;
-                let stream =
-                    stream.map_err(|e| offline(format_args!("connecting to {path}"), &e))?;
-                (Box::new(stream), Uri::from_static(LOCAL_URL))
-            }
-            _ => {
-                let url: Uri = token.url.parse().map_err(|_| bad_url())?;
-                if !matches!(url.scheme_str(), Some("ws" | "wss")) {
-                    return Err(bad_url());
-                }
-                (self.open(&Target::of(&url)?).await?, url)
-            }
+    pub(super) async fn websocket(&self, url: &str, secret: &str) -> Result<Socket> {
+        const STEP: &str = "the upgrade";
+        let link = self.link.clone().or_else(|| unix_link(url));
+        let url = match &link {
+            Some(_) => Some(Uri::from_static("http://local/")),
+            None => url.starts_with("ws").then(|| as_http(url)).flatten(),
         };
-        upgrade(stream, url, &token.secret).await
-    }
-
-    /// One request on a connection of its own, which lives as long as the returned task.
-    pub(super) async fn http(
-        &self,
-        mut request: HttpRequest,
-    ) -> Result<(Response<Incoming>, OwnedTask<()>)> {
-        let url = request.uri().clone();
-        let target = Target::of(&url)?;
-        let host = url.authority().and_then(|authority| authority.as_str().parse().ok());
-        request.headers_mut().extend(host.map(|host| (HOST, host)));
-        *request.uri_mut() = origin_form(&url);
-        send(self.open(&target).await?, request).await
-    }
-
-    async fn open(&self, target: &Target<'_>) -> Result<BoxStream> {
-        let scheme = if target.is_secure { "https" } else { "http" };
-        let as_http =
-            format!("{scheme}://{}", target.authority()).parse().map_err(|_| bad_url())?;
-        let stream = match self.proxies.intercept(&as_http) {
-            Some(proxy) => self.tunnel(&proxy, target).await?,
-            None => tcp(target).await?,
-        };
-        self.secure(stream, target).await
-    }
-
-    async fn tunnel(&self, proxy: &Intercept, target: &Target<'_>) -> Result<BoxStream> {
-        let via = Target::of(proxy.uri())
-            .map_err(|_| Error::new(ErrorKind::Invalid, "the proxy must be http:// or https://"))?;
-        let stream = self.secure(tcp(&via).await?, &via).await?;
-        let mut request = Request::connect(target.authority()).header(HOST, target.authority());
-        if let Some(credentials) = proxy.basic_auth() {
-            request = request.header(PROXY_AUTHORIZATION, credentials);
-        }
+        let key = generate_key();
+        let request = Request::get(url.ok_or_else(bad_url)?)
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, &key)
+            .header(header::SEC_WEBSOCKET_PROTOCOL, PROTOCOL.as_str());
         let request = request.body(Full::default()).map_err(|_| bad_url())?;
-        let (response, _connection) = send(stream, request).await?;
-        if !response.status().is_success() {
-            return Err(offline("the proxy", &format_args!("HTTP {}", response.status())));
+        let (response, _connection) = self.follow(request, secret, link.as_ref()).await?;
+        let proof = derive_accept_key(key.as_bytes());
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS
+            || header_of(&response, header::SEC_WEBSOCKET_ACCEPT) != Some(&proof)
+        {
+            return Err(refusal(STEP, &response));
         }
-        let tunnel = hyper::upgrade::on(response).await.map_err(|e| offline("the proxy", &e))?;
-        Ok(Box::new(TokioIo::new(tunnel)))
+        let is_agreed =
+            header_of(&response, header::SEC_WEBSOCKET_PROTOCOL) == Some(PROTOCOL.as_str());
+        let upgraded = hyper::upgrade::on(response).await.map_err(|e| offline(STEP, e))?;
+        let parts = upgraded.downcast::<TokioIo<BoxStream>>();
+        let parts = parts.map_err(|_| offline(STEP, "the stream was not handed back"))?;
+        let (stream, unread) = (parts.io.into_inner(), parts.read_buf.into());
+        let socket = Socket::new(stream, unread, Role::Client, MAX_FRAME_BYTES);
+        if is_agreed {
+            return Ok(socket);
+        }
+        let _ = tokio::time::timeout(Duration::from_secs(1), socket.close(close::POLICY, "")).await;
+        Err(Error::new(ErrorKind::Protocol, format!("the harness does not speak {PROTOCOL}")))
     }
 
-    async fn secure(&self, stream: BoxStream, target: &Target<'_>) -> Result<BoxStream> {
-        if !target.is_secure {
-            return Ok(stream);
+    /// Sends the request, and again wherever a 307 or a 308 points.
+    async fn follow(
+        &self,
+        mut request: Request<Full<Bytes>>,
+        secret: &str,
+        link: Option<&Link>,
+    ) -> Result<Exchanged> {
+        request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        if !secret.is_empty() {
+            request.headers_mut().insert(header::AUTHORIZATION, bearer(secret)?);
         }
-        let name = ServerName::try_from(target.bare_host().to_owned()).map_err(|_| bad_url())?;
-        let connector = self.tls.get_or_init(|| self.tls_connector()).clone()?;
-        match connector.connect(name, stream).await {
-            Ok(stream) => Ok(Box::new(stream)),
-            Err(error) => Err(offline(format_args!("TLS with {}", target.host), &error)),
+        for _ in 0..=MAX_REDIRECTS {
+            let stream = match link {
+                Some(link) => link.open().await.map_err(|e| offline("opening the link", e))?,
+                None => self.network.open(request.uri(), self.patience).await?,
+            };
+            let (response, connection) = send(stream, request.clone()).await?;
+            let is_redirect = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT]
+                .contains(&response.status());
+            match header_of(&response, header::LOCATION).filter(|_| is_redirect) {
+                Some(location) => *request.uri_mut() = redirected(request.uri(), location)?,
+                None => return Ok((response, connection)),
+            }
         }
-    }
-
-    fn tls_connector(&self) -> Result<TlsConnector> {
-        let mut roots = self.private_roots.clone();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        // Named, because another crate of the program may enable a second provider.
-        #[allow(deprecated, reason = "it has no post-quantum key exchange, but builds anywhere")]
-        let provider = crypto::ring::default_provider();
-        let config = ClientConfig::builder_with_provider(Arc::new(provider))
-            .with_safe_default_protocol_versions()
-            .map_err(|error| Error::new(ErrorKind::Invalid, error))?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        Ok(Arc::new(config).into())
+        Err(offline("the HTTP request", "it was redirected too often"))
     }
 }
 
-async fn upgrade(stream: BoxStream, url: Uri, secret: &str) -> Result<Socket> {
-    let mut request =
-        (&url).into_client_request().map_err(|_| bad_url())?.map(|()| Full::default());
-    *request.uri_mut() = origin_form(&url);
-    let headers = request.headers_mut();
-    let proof = headers.get(SEC_WEBSOCKET_KEY).map(|key| derive_accept_key(key.as_bytes()));
-    headers.extend(PROTOCOL.as_str().parse().ok().map(|name| (SEC_WEBSOCKET_PROTOCOL, name)));
-    if !secret.is_empty() {
-        headers.insert(AUTHORIZATION, bearer(secret)?);
+fn unix_link(url: &str) -> Option<Link> {
+    #[cfg(unix)]
+    if let Some(path) = url.strip_prefix("unix://").map(str::to_owned) {
+        return Some(Link::new(move || tokio::net::UnixStream::connect(path.clone())));
     }
-    let (response, _connection) = send(stream, request).await?;
-    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-    let status = response.status();
-    if status != StatusCode::SWITCHING_PROTOCOLS || header(SEC_WEBSOCKET_ACCEPT) != proof.as_deref()
+    None
+}
+
+fn as_http(url: &str) -> Option<Uri> {
+    let url = url.strip_prefix("ws").map_or_else(|| url.to_owned(), |rest| format!("http{rest}"));
+    url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+}
+
+/// The credential goes along, so a redirect may neither change the host nor leave TLS.
+fn redirected(from: &Uri, location: &str) -> Result<Uri> {
+    let (scheme, authority) = (from.scheme_str().unwrap_or_default(), host_and_port(from));
+    let to = match location.strip_prefix('/') {
+        Some(rest) if rest.starts_with('/') => as_http(&format!("{scheme}:{location}")),
+        Some(_) => as_http(&format!("{scheme}://{authority}{location}")),
+        None => as_http(location),
+    };
+    let to = to.ok_or_else(|| offline("a redirect", "it names no URL or absolute path"))?;
+    let (host, new_scheme) = (to.host().unwrap_or_default(), to.scheme_str().unwrap_or_default());
+    if from.host().is_some_and(|known| known.eq_ignore_ascii_case(host))
+        && (scheme == "http" || new_scheme == "https")
     {
-        let kind = match status {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ErrorKind::Unauthorized,
-            _ => ErrorKind::Offline,
-        };
-        return Err(Error::new(kind, format!("the harness refused the upgrade: HTTP {status}")));
+        return Ok(to);
     }
-    let is_our_protocol = header(SEC_WEBSOCKET_PROTOCOL) == Some(PROTOCOL.as_str());
-    let upgraded = hyper::upgrade::on(response).await.map_err(|e| offline("the upgrade", &e))?;
-    let parts = upgraded.downcast::<TokioIo<BoxStream>>();
-    let parts = parts.map_err(|_| offline("the upgrade", &"the stream was not handed back"))?;
-    let (stream, config) = (parts.io.into_inner(), Some(socket_config(MAX_FRAME_BYTES)));
-    let mut socket =
-        Socket::from_partially_read(stream, parts.read_buf.into(), Role::Client, config).await;
-    if is_our_protocol {
-        return Ok(socket);
-    }
-    let _ = socket.close(Some(CloseFrame { code: close::POLICY.into(), reason: "".into() })).await;
-    Err(Error::new(ErrorKind::Protocol, format!("the harness does not speak {PROTOCOL}")))
+    let cause = format!("it leads to {new_scheme}://{host}; set that URL if you trust it");
+    Err(offline("a redirect", cause))
 }
 
-fn origin_form(url: &Uri) -> Uri {
+fn host_and_port(url: &Uri) -> &str {
+    url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
+}
+
+async fn send(stream: BoxStream, mut request: Request<Full<Bytes>>) -> Result<Exchanged> {
+    let url = request.uri().clone();
+    request.headers_mut().extend(host_and_port(&url).parse().ok().map(|host| (header::HOST, host)));
     let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
-    format!("{}{query}", url.path()).parse().unwrap_or_default()
-}
+    *request.uri_mut() = format!("{}{query}", url.path()).parse().unwrap_or_default();
 
-async fn tcp(target: &Target<'_>) -> Result<BoxStream> {
-    let failed = |error| offline(format_args!("connecting to {}", target.authority()), &error);
-    let stream = TcpStream::connect((target.bare_host(), target.port)).await.map_err(failed)?;
-    stream.set_nodelay(true).map_err(failed)?;
-    Ok(Box::new(stream))
-}
-
-async fn send(
-    stream: BoxStream,
-    request: HttpRequest,
-) -> Result<(Response<Incoming>, OwnedTask<()>)> {
-    let failed = |error| offline("the HTTP request", &error);
+    let failed = |error: hyper::Error| offline("the HTTP request", with_causes(&error));
     let handshake = hyper::client::conn::http1::Builder::new()
         .title_case_headers(true)
         .handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(failed)?;
-    let connection = OwnedTask::spawn(async { drop(connection.with_upgrades().await) });
+    let connection = tokio::spawn(async { drop(connection.with_upgrades().await) });
+    let connection = AbortOnDropHandle::new(connection);
     Ok((sender.send_request(request).await.map_err(failed)?, connection))
+}
+
+fn header_of(response: &Response<Incoming>, name: HeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn refusal(step: &str, response: &Response<Incoming>) -> Error {
+    let error = offline(step, format_args!("HTTP {}", response.status()));
+    if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
+        return error.with_kind(ErrorKind::Unauthorized);
+    }
+    let wait = header_of(response, header::RETRY_AFTER).and_then(|wait| {
+        wait.parse().map(Duration::from_secs).ok().or_else(|| {
+            let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(wait).ok()?);
+            date.duration_since(SystemTime::now()).ok()
+        })
+    });
+    error.with_retry_after(wait.unwrap_or_default().min(MAX_RETRY_AFTER))
 }
 
 pub(super) fn bearer(secret: &str) -> Result<HeaderValue> {
@@ -245,11 +194,22 @@ pub(super) fn bearer(secret: &str) -> Result<HeaderValue> {
     secret.is_ascii().then_some(value).ok_or_else(unfit)
 }
 
-pub(super) fn offline(step: impl Display, cause: &dyn Display) -> Error {
-    Error::new(ErrorKind::Offline, format!("{step} failed: {cause}"))
-}
-
 /// The URL is not quoted: it may hold a credential.
 fn bad_url() -> Error {
     Error::new(ErrorKind::Invalid, "the harness's URL must start with ws://, wss:// or unix://")
+}
+
+#[test]
+fn a_redirect_stays_on_its_host_and_in_tls() {
+    let from = Uri::from_static("https://h:1/a");
+    for (location, to) in [
+        ("/b?c", Some("https://h:1/b?c")),
+        ("wss://H/b", Some("https://H/b")),
+        ("http://h/b", None),
+        ("//other/b", None),
+        ("https://h@other/b", None),
+    ] {
+        let found = redirected(&from, location).ok().map(|url| url.to_string());
+        assert_eq!(found.as_deref(), to, "{location}");
+    }
 }

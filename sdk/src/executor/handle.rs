@@ -14,7 +14,7 @@ use crate::protocol::types::{
     Capabilities, ExecutorCapabilitiesUpdateParams, ModelTokenRefreshParams,
     ModelTokenRefreshResult,
 };
-use crate::support::Backoff;
+use crate::support::{Backoff, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a client stands with its harness.
@@ -64,8 +64,8 @@ impl ClientHandle {
     ///
     /// # Errors
     /// [`ErrorKind::Refused`] with the harness's error, [`ErrorKind::Offline`],
-    /// [`ErrorKind::OutcomeUnknown`], [`ErrorKind::Protocol`] for a malformed result, and
-    /// [`ErrorKind::Stopped`].
+    /// [`ErrorKind::OutcomeUnknown`], [`ErrorKind::TooLarge`] if the harness reads no frame of that
+    /// size, [`ErrorKind::Protocol`] for a malformed result, and [`ErrorKind::Stopped`].
     ///
     /// # Cancel safety
     /// A dropped call may have been sent.
@@ -107,13 +107,15 @@ impl ClientHandle {
         self.0.lock().stats
     }
 
-    /// Changes what the executor declares, on this connection and all later ones.
+    /// Changes what the executor declares, on this connection and all later ones. Calls take
+    /// turns, so `change` must not make another.
     pub fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
+        let _one_at_a_time = lock(&self.0.capability_update);
         let current = self.0.lock().capabilities.clone();
         let params = ExecutorCapabilitiesUpdateParams::new(change(current));
         let mut state = self.0.lock();
         if let Some(peer) = &state.peer {
-            peer.notify(ExecutorCapabilitiesUpdate::NAME, &params);
+            peer.notify::<ExecutorCapabilitiesUpdate>(&params);
         }
         state.capabilities = params.capabilities;
     }
@@ -138,9 +140,9 @@ impl fmt::Debug for ClientHandle {
 impl Shared {
     /// Waits until the client is registered, or has stopped.
     async fn online(&self) {
-        use ConnectionState::{Connecting, Reconnecting};
-        let mut connection = self.connection.subscribe();
-        let _ = connection.wait_for(|state| !matches!(state, Connecting | Reconnecting)).await;
+        let is_settled =
+            |state: &State| state.peer.is_some() || state.admission == Admission::Stopped;
+        self.until(&self.online, is_settled).await;
     }
 
     /// Repeats a call until it is answered for good. It gives `None` as soon as `is_wanted`,

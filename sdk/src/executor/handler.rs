@@ -21,6 +21,9 @@ use crate::support::new_id;
 pub trait AgentHandler: Send + Sync + 'static {
     /// Does the work of one turn, which ends when this returns.
     ///
+    /// If it returns `Ok` and has left [inputs](Turn::inputs) unread, it is run again for each, in
+    /// order and within the same turn, with that input as [`Turn::text`].
+    ///
     /// On a cancel, a deadline or a rejected event, the future is dropped at its next `await`, or
     /// after [`Client::cancel_grace`](super::Client::cancel_grace).
     ///
@@ -29,6 +32,10 @@ pub trait AgentHandler: Send + Sync + 'static {
     fn run_turn(&self, turn: Turn) -> impl Future<Output = Result<(), AgentError>> + Send;
 
     /// Decides, quickly, whether to take a turn. By default it takes each one.
+    ///
+    /// If `run_turn` has taken the [state](OpenedTurn::with_state) and must run again for an unread
+    /// input, this is called again with that input. Only its state counts then, and an error fails
+    /// the turn.
     ///
     /// # Errors
     /// An error refuses the turn: no event is emitted and the turn is not remembered. One from
@@ -51,7 +58,7 @@ pub trait AgentHandler: Send + Sync + 'static {
     /// Frees what the agent holds for a session. A later turn begins a new conversation.
     ///
     /// `reason` is the harness's, or `lease_expired`, or `evicted` for the longest unused of more
-    /// than 65,536 sessions.
+    /// than 65,536 sessions. The session may be one from before a restart, or be closed already.
     ///
     /// # Errors
     /// An error goes to the harness that asked, and the session stays usable.
@@ -158,7 +165,8 @@ pub struct EndedTurn {
     pub turn_id: String,
     /// What its idle event says.
     pub outcome: TurnOutcome,
-    /// Inputs that were accepted and never read. The harness will not send them again.
+    /// Inputs that were accepted, and that a failure, a cancel or a deadline left unread. The
+    /// harness will not send them again.
     pub unread_inputs: Vec<TurnInputParams>,
 }
 

@@ -4,8 +4,8 @@ use super::Turn;
 use crate::protocol::types::TurnInputParams;
 
 /// The queue of a turn's later inputs, from [`Turn::inputs`]. Each input goes to one reader.
-/// Dropping this does nothing; what is never read goes to
-/// [`turn_ended`](super::AgentHandler::turn_ended).
+/// Dropping this does nothing; each input that is left unread gets a
+/// [run](super::AgentHandler::run_turn) of its own.
 #[derive(Clone, Debug)]
 pub struct Inputs(pub(super) Turn);
 
@@ -33,7 +33,7 @@ impl Inputs {
     }
 
     /// The next input, or else closes the queue in the same step. End a model loop on its `None`:
-    /// the harness then puts any later input in a new turn, and none is accepted and left unread.
+    /// the harness then puts any later input in a new turn.
     #[must_use]
     pub fn next_or_close(&self) -> Option<TurnInputParams> {
         let state = &mut *self.0.0.shared.lock();

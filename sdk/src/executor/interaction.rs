@@ -95,7 +95,7 @@ impl Turn {
     ///
     /// # Errors
     /// [`ErrorKind::TurnOver`] when the turn is cancelled, [`ErrorKind::Refused`] if the harness
-    /// refuses the request, [`ErrorKind::Invalid`] if its id is waiting already, and those of
+    /// refuses the request, [`ErrorKind::Invalid`] if the turn has used its id, and those of
     /// [`Self::flush`].
     ///
     /// # Cancel safety
@@ -143,8 +143,8 @@ impl Turn {
         if self.stop_cause().is_some() {
             return Err(turn_over());
         }
-        if running.interactions.contains_key(id) {
-            return Err(Error::new(ErrorKind::Invalid, "an interaction of that id is waiting"));
+        if !running.used_interaction_ids.insert(id.to_owned()) {
+            return Err(Error::new(ErrorKind::Invalid, "the turn has used that interaction id"));
         }
         let (answer, wait) = oneshot::channel();
         running.interactions.insert(id.to_owned(), OpenInteraction { answer, was_sent: false });

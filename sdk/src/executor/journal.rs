@@ -5,7 +5,7 @@
 #![cfg_attr(not(feature = "sqlite"), allow(dead_code))]
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -48,12 +48,14 @@ pub(super) struct Waiter {
     pub(super) done: oneshot::Sender<Result<()>>,
 }
 
+/// `None` deletes.
+pub(super) type Changes = BTreeMap<i64, Option<String>>;
+
 #[derive(Default)]
 pub(super) struct Batch {
-    /// `None` deletes.
-    pub(super) changes: BTreeMap<i64, Option<String>>,
+    pub(super) changes: Changes,
     /// The sessions that can send once this is on disk.
-    pub(super) sessions: HashSet<Arc<str>>,
+    pub(super) sessions: BTreeSet<Arc<str>>,
     pub(super) waiters: Vec<Waiter>,
 }
 

@@ -1,15 +1,15 @@
 //! The task of a turn, from `open_turn` to `turn_ended`.
 
-use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::task::JoinError;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::Instrument;
 
-use super::delivery::{record_last_turn, record_session};
+use super::delivery::{record_session, record_turn};
 use super::handler::DynAgent;
 use super::session::{InputQueue, PastTurn, Phase, Running};
 use super::state::{Admission, Shared, State, stopped};
@@ -53,10 +53,13 @@ impl Shared {
         params: TurnStartParams,
         reply: Reply,
     ) {
-        self.evict_unused_sessions(state);
+        if !state.sessions.contains_key(params.session_id.as_str()) {
+            self.evict_unused_sessions(state);
+        }
         let entry = state.sessions.entry(params.session_id.as_str().into());
         let session_id = entry.key().clone();
-        entry.or_default().phase = Phase::InHook;
+        let session = entry.or_default();
+        (session.phase, session.is_opening) = (Phase::InHook, true);
         state.slots_taken += 1;
         state.turn_tasks += 1;
         let span = tracing::info_span!("turn", ?session_id, turn_id = ?params.turn_id);
@@ -68,7 +71,7 @@ impl Shared {
         let refusal = match Box::pin(self.open(&agent, &turn)).await {
             Ok(result) => {
                 self.begin(&turn, &result, reply);
-                let returned = self.run(&agent, &turn).await;
+                let returned = self.run(&agent, &turn, &result.executor_session_ref).await;
                 let ended = self.end(&turn, returned);
                 tracing::debug!(outcome = %ended.outcome, "turn ended");
                 let _ = Box::pin(run_hook(agent.ended(ended))).await;
@@ -82,7 +85,7 @@ impl Shared {
             reply.fail(&error);
         }
         if let Some(session) = state.sessions.get_mut(turn.session_id()) {
-            session.phase = Phase::Idle;
+            (session.phase, session.is_opening) = (Phase::Idle, false);
         }
         self.admit_deferred(state, turn.session_id());
         state.turn_tasks -= 1;
@@ -107,7 +110,8 @@ impl Shared {
                     Some(last.executor_session_ref)
                 });
             let result = opened.result(turn.params(), known_ref);
-            let past = PastTurn { key, id: turn_id.clone(), result: to_raw(&result) };
+            let past =
+                PastTurn { key, id: turn_id.clone(), result: to_raw(&result), owes_ending: false };
             if let Some(forgotten) = session.memory.remember_turn(past) {
                 state.journal.delete(forgotten.key);
             }
@@ -117,7 +121,7 @@ impl Shared {
             session.last_used = key;
             let was_open = std::mem::replace(&mut session.is_open, true);
             record_session(&mut state.journal, session_id, session);
-            record_last_turn(&mut state.journal, session_id, session, true);
+            record_turn(&mut state.journal, (session_id, turn_id), session, true);
             (result, was_open, state.journal.durable(None))
         };
         let Err(failure) = durable.wait().await else { return Ok(result) };
@@ -137,33 +141,68 @@ impl Shared {
         let mut running = Box::new(Running {
             turn: turn.clone(),
             inputs: InputQueue::default(),
-            interactions: HashMap::new(),
-            custom_calls: HashMap::new(),
+            interactions: Default::default(),
+            used_interaction_ids: Default::default(),
+            custom_calls: Default::default(),
             rejection: None,
         });
         if state.admission >= Admission::Closed {
             self.stop_turn(&mut running, StopCause::Shutdown);
         }
         session.phase = Phase::Running(running);
+        (session.is_opening, session.has_lapsed) = (false, false);
         reply.ok(result);
         let started = to_raw(&SessionStatusRunningEvent::new());
         self.enqueue(state, turn.ids(), new_id("evt"), started);
         self.admit_deferred(state, turn.session_id());
     }
 
+    /// Runs the handler, and again for each input that it has left unread.
     async fn run(
         self: &Arc<Self>,
         agent: &Arc<dyn DynAgent>,
         turn: &Turn,
+        session_ref: &str,
     ) -> Result<(), AgentError> {
-        let mut task = OwnedTask::spawn(agent.clone().run(turn.clone()).in_current_span());
-        let deadline_ms = turn.params().deadline_ms.filter(|millis| *millis > 0);
-        let deadline = bounded(Duration::from_millis(deadline_ms.unwrap_or(0).unsigned_abs()));
+        let millis = turn.params().deadline_ms.filter(|millis| *millis > 0).map(i64::unsigned_abs);
+        let deadline = millis.map(|millis| Instant::now() + bounded(Duration::from_millis(millis)));
+        let mut turn = turn.clone();
+        while self.supervise(agent.clone().run(turn.clone()), &turn, deadline).await?.is_some()
+            && turn.stop_cause().is_none()
+            && let Some(input) = turn.inputs().next_or_close()
+        {
+            turn = turn.for_input(&input, session_ref);
+            if !turn.has_spent_its_state() {
+                continue;
+            }
+            let open = run_hook(agent.clone().open(turn.shared_params()));
+            match self.supervise(Box::pin(async { Ok(open.await?) }), &turn, deadline).await {
+                Ok(Some(mut opened)) => turn.set_state(opened.state.take()),
+                unopened => {
+                    if let Some(running) = turn.running_in(&mut self.lock()) {
+                        running.inputs.waiting.push_front(input);
+                    }
+                    return unopened.map(drop);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the agent's code in a task of its own. Gives `None` if the turn was stopped first.
+    async fn supervise<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: BoxFuture<'static, Result<T, AgentError>>,
+        turn: &Turn,
+        deadline: Option<Instant>,
+    ) -> Result<Option<T>, AgentError> {
+        let mut task = OwnedTask::spawn(work.in_current_span());
+        let late = pin!(sleep_until(deadline.unwrap_or_else(Instant::now)));
         tokio::select! {
             biased;
             _ = turn.stopped() => {}
-            joined = &mut task.0 => return joined_result(joined),
-            () = sleep(deadline), if deadline_ms.is_some() => {
+            joined = &mut task.0 => return joined_result(joined).map(Some),
+            () = late, if deadline.is_some() => {
                 if let Some(running) = turn.running_in(&mut self.lock()) {
                     self.stop_turn(running, StopCause::Deadline);
                 }
@@ -175,7 +214,7 @@ impl Shared {
             // Handles that it held emit their last events as they drop, ahead of the idle event.
             let _ = timeout(UNWIND_TIMEOUT, &mut task.0).await;
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Tells the handler to stop, and withdraws what it waits for.
@@ -183,7 +222,7 @@ impl Shared {
         running.turn.signal_stop(cause);
         running.inputs.is_closed = true;
         running.custom_calls.clear();
-        for (id, open) in running.interactions.drain() {
+        for (id, open) in std::mem::take(&mut running.interactions) {
             let reason = InteractionCancelReason::TurnCanceled;
             self.withdraw(running.turn.session_id(), &id, &open, reason);
         }
@@ -222,7 +261,7 @@ impl Shared {
             ended.outcome = TurnOutcome::Failed;
             return ended;
         }
-        record_last_turn(&mut state.journal, session_id, session, false);
+        record_turn(&mut state.journal, (session_id, turn_id), session, false);
         let idle = idle_event(StopReasonType::EndTurn, ended.outcome.clone());
         for event in error.into_iter().chain([idle]) {
             self.enqueue(state, turn.ids(), new_id("evt"), to_raw(&event));

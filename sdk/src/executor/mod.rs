@@ -7,6 +7,8 @@ mod connection;
 mod credentials;
 mod delivery;
 mod dial;
+#[cfg(feature = "sqlite")]
+mod disk;
 mod handle;
 mod handler;
 mod inputs;
@@ -14,6 +16,7 @@ mod interaction;
 mod journal;
 mod lifecycle;
 mod message;
+mod network;
 mod outbox;
 #[cfg(feature = "sqlite")]
 mod outbox_file;

@@ -80,6 +80,8 @@ pub(super) struct Effects {
     pub(super) discarded: Vec<Event>,
     /// Why, if two substitutes now head the queue in their place.
     pub(super) rejection: Option<String>,
+    /// Whether the discarded event was the last that could have ended its turn.
+    pub(super) has_lost_ending: bool,
     pub(super) renumbered: bool,
     /// Call [`Outbox::wake`] after the backoff for this many earlier failures.
     pub(super) rest: Option<u32>,
@@ -166,15 +168,16 @@ impl Outbox {
         self.queue.shrink_to_fit();
     }
 
-    /// The next event to send, if the window has room and the event is on disk.
-    pub(super) fn next(&mut self, window: usize, committed: u64) -> Option<(Ticket, &Event)> {
+    /// The next event to send, if the window has room and it `may_go`.
+    pub(super) fn next(
+        &mut self,
+        window: usize,
+        may_go: impl Fn(&Event) -> bool,
+    ) -> Option<(Ticket, &Event)> {
         let event = self.queue.get(self.sent)?;
         let alone = self.probing || window == 1 || event.is_large() || event.strikes > 0;
         let room = if alone { 1 } else { window };
-        if self.flow != Flow::Open || self.in_flight.max(self.sent) >= room {
-            return None;
-        }
-        if event.commit > committed {
+        if self.flow != Flow::Open || self.in_flight.max(self.sent) >= room || !may_go(event) {
             return None;
         }
         let sequence = self.head_sequence + self.sent as i64;
@@ -282,6 +285,8 @@ impl Outbox {
         self.halt(false);
         let Some(head) = self.queue.pop_front() else { return };
         if head.is_substitute {
+            effects.has_lost_ending =
+                self.queue.front().is_none_or(|it| it.turn_id != head.turn_id);
             return effects.discarded.push(head);
         }
         let rest = self.queue.iter().take_while(|event| event.turn_id == head.turn_id).count();

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
-use super::session::{Phase, Request, not_the_running_turn};
+use super::session::{Phase, Request, Running, not_the_running_turn};
 use super::state::{Admission, Shared, State};
 use super::{ClientHandle, StopCause};
 use crate::protocol::methods::{self as m, Direction, Method};
@@ -57,22 +57,28 @@ impl Requests {
         ExecutorDrainResult::new(true, self.shared.lock().active_sessions())
     }
 
-    fn deliver_answer(&self, params: InteractionResponseParams) -> InteractionResponseResult {
-        let mut state = self.shared.lock();
-        let waiter = match state.sessions.get_mut(&*params.session_id).map(|s| &mut s.phase) {
-            Some(Phase::Running(running)) => running.interactions.remove(&params.interaction_id),
-            _ => None,
+    /// Answers before the turn wakes, so that its next events cannot overtake the answer.
+    fn deliver<P, R: serde::Serialize>(
+        &self,
+        (params, reply): (Result<P>, Reply),
+        result: fn(bool) -> R,
+        take_waiter: impl FnOnce(&mut State, &P) -> Option<oneshot::Sender<P>>,
+    ) {
+        let params = match params {
+            Ok(params) => params,
+            Err(error) => return reply.fail(&error),
         };
-        InteractionResponseResult::new(waiter.is_some_and(|w| w.answer.send(params).is_ok()))
+        let state = &mut *self.shared.lock();
+        let waiter = take_waiter(state, &params).filter(|waiter| !waiter.is_closed());
+        reply.ok(&result(waiter.is_some()));
+        let _ = waiter.map(|waiter| waiter.send(params));
     }
+}
 
-    fn deliver_tool_result(&self, params: AgentCustomToolResultParams) -> CustomToolResultResult {
-        let mut state = self.shared.lock();
-        let waiter = match state.sessions.get_mut(&*params.session_id).map(|s| &mut s.phase) {
-            Some(Phase::Running(running)) => running.custom_calls.remove(&params.tool_use_id),
-            _ => None,
-        };
-        CustomToolResultResult::new(waiter.is_some_and(|waiter| waiter.send(params).is_ok()))
+fn running<'s>(state: &'s mut State, session_id: &str) -> Option<&'s mut Running> {
+    match &mut state.sessions.get_mut(session_id)?.phase {
+        Phase::Running(running) => Some(running),
+        _ => None,
     }
 }
 
@@ -104,10 +110,17 @@ impl Inbound for Requests {
             m::TurnCancel::NAME => decode(params).map(Request::Cancel),
             m::SessionClose::NAME => decode(params).map(Request::Close),
             m::InteractionResponse::NAME => {
-                return reply.send(decode(params).map(|params| self.deliver_answer(params)));
+                let take = |state: &mut State, params: &InteractionResponseParams| {
+                    let interactions = &mut running(state, &params.session_id)?.interactions;
+                    Some(interactions.remove(&params.interaction_id)?.answer)
+                };
+                return self.deliver((decode(params), reply), InteractionResponseResult::new, take);
             }
             m::AgentCustomToolResult::NAME => {
-                return reply.send(decode(params).map(|params| self.deliver_tool_result(params)));
+                let take = |state: &mut State, params: &AgentCustomToolResultParams| {
+                    running(state, &params.session_id)?.custom_calls.remove(&params.tool_use_id)
+                };
+                return self.deliver((decode(params), reply), CustomToolResultResult::new, take);
             }
             m::ExecutorDrain::NAME => {
                 return reply.send(decode(params).map(|params| self.drain(params)));
@@ -170,12 +183,12 @@ impl Shared {
             Request::Start(params) => self.start(state, params, reply),
             Request::Input(params) => reply.send(take_input(state, params)),
             Request::Cancel(params) => reply.ok(&self.cancel(state, &params)),
-            Request::Close(params) => match state.sessions.get_mut(&*params.session_id) {
-                Some(session) if session.is_open => {
-                    self.close_session(state, &params.session_id, params.reason, Some(reply));
-                }
-                _ => reply.ok(&SessionCloseResult::new(false)),
-            },
+            // The agent may hold something for a session from before a restart.
+            Request::Close(params) if state.agent.is_some() && is_valid_id(&params.session_id) => {
+                state.sessions.entry(params.session_id.as_str().into()).or_default();
+                self.close_session(state, &params.session_id, params.reason, Some(reply));
+            }
+            Request::Close(_) => reply.ok(&SessionCloseResult::new(false)),
         }
     }
 
@@ -191,7 +204,15 @@ impl Shared {
     fn start(self: &Arc<Self>, state: &mut State, params: TurnStartParams, reply: Reply) {
         let session = state.sessions.get(&*params.session_id);
         if let Some(result) = session.and_then(|s| s.memory.result_of(&params.turn_id)) {
-            return reply.ok(result);
+            reply.ok(result);
+            let session = state.sessions.get_mut(&*params.session_id);
+            let turns = session.into_iter().flat_map(|session| &mut session.memory.turns);
+            let mut repeated = turns.filter(|turn| *turn.id == *params.turn_id);
+            if repeated.any(|turn| std::mem::take(&mut turn.owes_ending)) {
+                let ids = (&params.session_id.into(), &params.turn_id.into());
+                self.end_as_failed(state, ids, "the turn's events were refused");
+            }
+            return;
         }
         let max_turns = state.capabilities.agent.as_ref().and_then(|agent| agent.max_sessions);
         let is_known = session.is_some_and(|session| session.is_open);

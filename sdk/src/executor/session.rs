@@ -1,7 +1,7 @@
 //! One agent session: its phase, what it remembers, and how each request is judged.
 //! It knows no socket, disk or clock.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
@@ -12,7 +12,8 @@ use super::journal::Journal;
 use super::outbox::Outbox;
 use crate::protocol::types::{
     AgentCustomToolResultParams, InteractionResponseParams, JsonRpcErrorCode as Code,
-    SessionCloseParams, TurnCancelParams, TurnInputParams, TurnStartParams,
+    SessionCloseParams, SessionEventDeltaParams, TurnCancelParams, TurnInputParams,
+    TurnStartParams,
 };
 use crate::rpc::Reply;
 use crate::{Error, Result};
@@ -52,8 +53,10 @@ pub(super) enum Phase {
 pub(super) struct Running {
     pub(super) turn: Turn,
     pub(super) inputs: InputQueue,
-    pub(super) interactions: HashMap<String, OpenInteraction>,
-    pub(super) custom_calls: HashMap<String, oneshot::Sender<AgentCustomToolResultParams>>,
+    pub(super) interactions: BTreeMap<String, OpenInteraction>,
+    /// A harness answers an id once.
+    pub(super) used_interaction_ids: HashSet<String>,
+    pub(super) custom_calls: BTreeMap<String, oneshot::Sender<AgentCustomToolResultParams>>,
     /// Set once the outbox has ended the turn in place of a rejected event.
     pub(super) rejection: Option<String>,
 }
@@ -92,6 +95,8 @@ pub(super) struct PastTurn {
     pub(super) key: i64,
     pub(super) id: Arc<str>,
     pub(super) result: Box<RawValue>,
+    /// Whether the harness refused its ending, as it does once the session has moved.
+    pub(super) owes_ending: bool,
 }
 
 /// The turns and inputs that were accepted, so that a repeat runs nothing.
@@ -147,6 +152,12 @@ pub(super) struct Session {
     /// The commit that must be done before anything is sent, since it holds a renumbering.
     pub(super) numbering_commit: u64,
     pub(super) flushes: Vec<Flush>,
+    /// Deltas that wait for the ack of the event with that serial, and hold up those behind it.
+    pub(super) held_deltas: VecDeque<(i64, SessionEventDeltaParams)>,
+    /// Whether `open_turn` runs. A harness must not take the start for lost meanwhile.
+    pub(super) is_opening: bool,
+    /// Whether it was closed without the harness, which can therefore still repeat a start.
+    pub(super) has_lapsed: bool,
     pub(super) phase: Phase,
     pub(super) memory: Memory,
     pub(super) deferred: VecDeque<(Request, Reply)>,
@@ -169,7 +180,8 @@ impl Session {
     /// Whether a request must wait. Once the idle event is queued, a start must not be refused.
     pub(super) fn defers(&self) -> bool {
         match &self.phase {
-            Phase::Idle => false,
+            // Only a close of a conversation that the harness asked for refuses a start.
+            Phase::Idle => self.closing.as_ref().is_some_and(|by| by.is_empty() || !self.is_open),
             Phase::InHook => true,
             Phase::Running(running) => running.rejection.is_some(),
         }
@@ -193,7 +205,12 @@ mod tests {
     fn the_oldest_turn_is_forgotten_first() {
         let mut memory = Memory::default();
         let forgotten: Vec<_> = (0..=REMEMBERED_TURNS as i64)
-            .map(|key| PastTurn { key, id: key.to_string().into(), result: to_raw(&key) })
+            .map(|key| PastTurn {
+                key,
+                id: key.to_string().into(),
+                result: to_raw(&key),
+                owes_ending: false,
+            })
             .filter_map(|turn| memory.remember_turn(turn).map(|turn| turn.key))
             .collect();
         assert_eq!(forgotten, [0]);

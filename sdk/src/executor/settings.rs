@@ -6,6 +6,7 @@ use hyper::Uri;
 
 use super::token::{Exchange, Token};
 use super::{Client, dial};
+use crate::support::trimmed;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_BASE_URL: &str = "https://executor.beeos.ai";
@@ -26,29 +27,30 @@ pub struct Credentials {
 impl Credentials {
     /// An environment's id and key.
     pub fn environment(id: &str, key: impl Into<String>) -> Self {
-        Self::new(format!("environments/{}", path_segment(id)), id, key.into())
+        Self::new(format!("v1/environments/{}", path_segment(id)), id, key.into())
     }
 
     /// A machine's id and token.
     pub fn machine(id: &str, token: impl Into<String>) -> Self {
-        Self::new(format!("machines/{}", path_segment(id)), "", token.into())
+        Self::new(format!("v1/machines/{}", path_segment(id)), "", token.into())
     }
 
-    /// A machine's token without its id, for the route that protocol 2.0 drops.
+    /// A machine's token without its id.
     pub fn machine_token(token: impl Into<String>) -> Self {
-        Self::new("executors".to_owned(), "", token.into())
+        Self::new("api/v1/executors".to_owned(), "", token.into())
     }
 
     /// Replaces the hosted platform's URL.
     #[must_use]
     pub fn with_base_url(mut self, base_url: impl Into<String>) -> Self {
-        self.base_url = base_url.into();
+        self.base_url = trimmed(&base_url.into()).to_owned();
         self
     }
 
     fn new(route: String, environment_id: &str, secret: String) -> Self {
-        let (base_url, environment_id) = (DEFAULT_BASE_URL.to_owned(), environment_id.to_owned());
-        Self { base_url, route, environment_id, secret }
+        let (base_url, environment_id) =
+            (DEFAULT_BASE_URL.to_owned(), trimmed(environment_id).into());
+        Self { base_url, route, environment_id, secret: trimmed(&secret).to_owned() }
     }
 
     pub(super) fn into_exchange(self) -> Result<Exchange> {
@@ -65,7 +67,7 @@ impl Credentials {
         let port = authority.port().map(|port| format!(":{port}")).unwrap_or_default();
         let path = base.path().trim_end_matches('/');
         let path = path.strip_suffix("/api/v1").unwrap_or(path);
-        let url = format!("{scheme}://{host}{port}{path}/v1/{}/token", self.route);
+        let url = format!("{scheme}://{host}{port}{path}/{}/token", self.route);
         dial::bearer(&self.secret)?;
         let url = url.parse().map_err(|_| malformed())?;
         Ok(Exchange { url, credential: self.secret, environment_id: self.environment_id })
@@ -81,7 +83,7 @@ impl fmt::Debug for Credentials {
 fn path_segment(id: &str) -> impl fmt::Display {
     const RESERVED: &percent_encoding::AsciiSet =
         &percent_encoding::NON_ALPHANUMERIC.remove(b'_').remove(b'-');
-    percent_encoding::utf8_percent_encode(id, RESERVED)
+    percent_encoding::utf8_percent_encode(trimmed(id), RESERVED)
 }
 
 fn invalid(message: impl fmt::Display) -> Error {
@@ -94,8 +96,7 @@ enum Access {
 }
 
 fn read_variables(read: impl Fn(&str) -> Option<String>) -> Result<Access> {
-    // Trimmed, because a file of settings saved with CRLF leaves a CR on each value.
-    let get = |name| read(name).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
+    let get = |name| read(name).map(|value| trimmed(&value).to_owned()).filter(|v| !v.is_empty());
     let need = |name, by| get(name).ok_or_else(|| invalid(format!("{by} is set, but not {name}")));
     let exclude = |name, others: &[&'static str]| match others.iter().find(|o| get(o).is_some()) {
         Some(other) => Err(invalid(format!("{name} and {other} are both set; unset one"))),
@@ -175,7 +176,7 @@ mod tests {
     fn each_set_of_variables_has_its_route() {
         for (variables, url) in [
             ("WS_URL=ws://h\r WS_TOKEN=t", "ws://h"),
-            ("MACHINE_TOKEN=t MACHINE_ID=", "https://executor.beeos.ai/v1/executors/token"),
+            ("MACHINE_TOKEN=t MACHINE_ID=", "https://executor.beeos.ai/api/v1/executors/token"),
             (
                 "MACHINE_TOKEN=t MACHINE_ID=m_1 BASE_URL=https://api.staging.bma.beeos.ai/api/v1/",
                 "https://executor.staging.beeos.ai/v1/machines/m_1/token",

@@ -1,6 +1,7 @@
 //! All that a client's tasks share, under one lock that is never held across a wait.
 
-use std::collections::{BTreeSet, HashMap};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -14,6 +15,9 @@ use crate::protocol::types::Capabilities;
 use crate::rpc::Peer;
 use crate::support::lock;
 use crate::{Error, ErrorKind};
+
+/// A quarter of the smallest frame that a harness is known to read, the Python SDK's.
+const MAX_LIST_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
@@ -49,7 +53,7 @@ pub(super) enum Admission {
 }
 
 pub(super) struct State {
-    pub(super) sessions: HashMap<Arc<str>, Box<Session>>,
+    pub(super) sessions: BTreeMap<Arc<str>, Box<Session>>,
     /// Sessions that the user serves through other methods, and that must be listed too.
     pub(super) tracked: BTreeSet<String>,
     /// The connection, once it is registered.
@@ -63,6 +67,7 @@ pub(super) struct State {
     /// Turns whose last hook has not returned.
     pub(super) turn_tasks: usize,
     pub(super) outbox_bytes: usize,
+    pub(super) held_delta_bytes: usize,
     pub(super) last_serial: i64,
     pub(super) journal: Journal,
     pub(super) stats: Stats,
@@ -71,6 +76,9 @@ pub(super) struct State {
 pub(super) struct Shared {
     state: Mutex<State>,
     pub(super) connection: watch::Sender<ConnectionState>,
+    /// Rings when the client has registered, or stopped.
+    pub(super) online: Notify,
+    pub(super) capability_update: Mutex<()>,
     /// Rings when the outbox has room again.
     pub(super) room: Notify,
     /// Rings when the last turn has ended, and when the outbox is empty.
@@ -80,7 +88,7 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new() -> Arc<Self> {
         let state = State {
-            sessions: HashMap::new(),
+            sessions: BTreeMap::new(),
             tracked: BTreeSet::new(),
             peer: None,
             agent: None,
@@ -90,6 +98,7 @@ impl Shared {
             slots_taken: 0,
             turn_tasks: 0,
             outbox_bytes: 0,
+            held_delta_bytes: 0,
             last_serial: 0,
             journal: Journal::default(),
             stats: Stats::default(),
@@ -97,6 +106,8 @@ impl Shared {
         Arc::new(Self {
             state: Mutex::new(state),
             connection: watch::Sender::new(ConnectionState::Connecting),
+            online: Notify::new(),
+            capability_update: Mutex::new(()),
             room: Notify::new(),
             quiet: Notify::new(),
         })
@@ -107,9 +118,13 @@ impl Shared {
     }
 
     pub(super) async fn quiet_when(&self, is_quiet: impl Fn(&State) -> bool) {
+        self.until(&self.quiet, is_quiet).await;
+    }
+
+    pub(super) async fn until(&self, bell: &Notify, holds: impl Fn(&State) -> bool) {
         loop {
-            let rung = self.quiet.notified();
-            if is_quiet(&self.lock()) {
+            let rung = bell.notified();
+            if holds(&self.lock()) {
                 return;
             }
             rung.await;
@@ -144,6 +159,7 @@ impl Shared {
         drop(agent);
         self.connection.send_replace(ConnectionState::Stopped);
         self.room.notify_waiters();
+        self.online.notify_waiters();
     }
 }
 
@@ -153,13 +169,20 @@ impl State {
         self.last_serial
     }
 
+    /// Every session that is in use, and as many idle ones as fit, the latest first. One that is
+    /// left out loses nothing but its numbering.
     pub(super) fn active_sessions(&self) -> Vec<String> {
-        let agent_sessions = self
-            .sessions
-            .iter()
-            .filter(|(id, session)| session.key != 0 && !self.tracked.contains(&***id))
-            .map(|(id, _)| id.to_string());
-        let mut ids: Vec<_> = agent_sessions.chain(self.tracked.iter().cloned()).collect();
+        let agents = self.sessions.iter().filter(|(id, _)| !self.tracked.contains(&***id));
+        let (mut idle, busy): (Vec<_>, Vec<_>) = agents.partition(|(_, s)| s.is_at_rest());
+        idle.sort_unstable_by_key(|(_, session)| Reverse(session.last_used));
+        let busy = busy.iter().filter(|(_, session)| session.key != 0 || session.is_opening);
+        let mut ids: Vec<_> = busy.map(|(id, _)| id.to_string()).collect();
+        ids.extend(self.tracked.iter().cloned());
+        let mut bytes: usize = ids.iter().map(|id| id.len() + 3).sum();
+        ids.extend(idle.iter().map_while(|(id, _)| {
+            bytes += id.len() + 3;
+            (bytes <= MAX_LIST_BYTES).then(|| id.to_string())
+        }));
         ids.sort_unstable();
         ids
     }

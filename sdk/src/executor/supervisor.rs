@@ -9,7 +9,7 @@ use super::StopCause;
 use super::connection::{Connection, Connector, Registration};
 use super::session::Phase;
 use super::state::{Admission, Shared};
-use crate::protocol::methods::{ExecutorClose, Method};
+use crate::protocol::methods::ExecutorClose;
 use crate::protocol::types::{ExecutorCloseParams, JsonRpcErrorCode as Code};
 use crate::rpc::{Closed, close};
 use crate::support::{Backoff, OwnedTask};
@@ -67,14 +67,14 @@ impl Supervisor {
         loop {
             let ending = self.connect_once().await;
             self.connection = None;
-            match ending {
+            let error = match ending {
                 Ending::Dismissed => return Ok(()),
-                Ending::Retry(error) if self.keeps_trying => {
-                    tracing::warn!(%error, "reconnecting");
-                }
+                Ending::Retry(error) if self.keeps_trying => error,
                 Ending::Retry(error) | Ending::Fatal(error) => return Err(error),
-            }
-            sleep(self.backoff.delay(self.failures)).await;
+            };
+            tracing::warn!(%error, "reconnecting");
+            // On top, so that clients who were all told the same time do not return as one.
+            sleep(error.retry_after() + self.backoff.delay(self.failures)).await;
             self.failures = self.failures.saturating_add(1);
         }
     }
@@ -130,12 +130,12 @@ impl Supervisor {
     }
 
     fn judge(&mut self, register_failure: Option<Error>, closed: Option<Closed>) -> Ending {
-        let Closed { code, reason, .. } =
-            closed.unwrap_or(Closed { code: close::LOST, reason: String::new(), by_us: false });
+        let Closed { code, reason, .. } = closed.unwrap_or(Closed::by_peer(close::LOST, ""));
         let answer = register_failure.as_ref().and_then(Error::code);
         let message = format!("the connection closed with {code}: {reason}");
+        let lasting = [Code::CAPABILITY_UNAVAILABLE, Code::INVALID_PARAMS, Code::PAYLOAD_TOO_LARGE];
         let is_refusal = code == close::REFUSED && reason == "runtime registration refused"
-            || [Some(Code::CAPABILITY_UNAVAILABLE), Some(Code::INVALID_PARAMS)].contains(&answer);
+            || answer.is_some_and(|answer| lasting.contains(&answer));
         self.refusals = if is_refusal { self.refusals + 1 } else { 0 };
         if code == close::UNSUPPORTED_PROTOCOL || answer == Some(Code::UNSUPPORTED_PROTOCOL) {
             Ending::Fatal(Error::new(
@@ -163,7 +163,7 @@ impl Supervisor {
     pub(super) async fn say_goodbye(&mut self) {
         let Some(connection) = &mut self.connection else { return };
         if self.connector.shared.lock().peer.is_some() {
-            connection.peer.notify(ExecutorClose::NAME, &ExecutorCloseParams::new("shutdown"));
+            connection.peer.notify::<ExecutorClose>(&ExecutorCloseParams::new("shutdown"));
         }
         connection.peer.close(close::NORMAL, "");
         let _ = (&mut connection.task).await;

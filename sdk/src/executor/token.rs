@@ -4,17 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Bytes;
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
-use hyper::{Request, StatusCode, Uri};
+use hyper::Uri;
 
-use super::dial::{Dialer, bearer, offline};
+use super::dial::Dialer;
+use super::network::offline;
 use crate::protocol::types::{ExecutorInfo, ExecutorTokenRequest, ExecutorTokenResponse};
-use crate::support::bounded;
-use crate::{Error, ErrorKind, Result};
-
-const MAX_RESPONSE_BYTES: usize = 1 << 20;
+use crate::support::{bounded, trimmed};
+use crate::{Error, Result};
 
 /// A URL to dial, and the token that opens it. `Debug` shows neither.
 #[derive(Clone)]
@@ -27,7 +23,8 @@ pub struct Token {
 impl Token {
     /// A token that is never refreshed. The URL is `ws://`, `wss://` or `unix://`.
     pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
-        Self { url: url.into(), secret: token.into(), lifetime: None }
+        let (url, secret) = (trimmed(&url.into()).to_owned(), trimmed(&token.into()).to_owned());
+        Self { url, secret, lifetime: None }
     }
 
     /// Has the client fetch the next token at 70% of this time, and swap it in place.
@@ -50,7 +47,8 @@ pub trait TokenSource: Send + Sync + 'static {
     /// timeout.
     ///
     /// # Errors
-    /// [`ErrorKind::Unauthorized`] stops the client. After any other, it tries again.
+    /// [`ErrorKind::Unauthorized`](crate::ErrorKind::Unauthorized) stops the client. After any
+    /// other, it tries again.
     fn token(&self) -> impl Future<Output = Result<Token>> + Send;
 }
 
@@ -93,27 +91,11 @@ impl DynTokenSource for Exchange {
 
 impl Exchange {
     async fn exchange(&self, dialer: &Dialer, info: &ExecutorInfo) -> Result<Token> {
-        let failed = |cause: &dyn fmt::Display| offline("the token exchange", cause);
-        let body = ExecutorTokenRequest::new(&self.environment_id, info.clone());
-        let request = Request::post(&self.url)
-            .header(AUTHORIZATION, bearer(&self.credential)?)
-            .header(CONTENT_TYPE, "application/json")
-            .body(Full::<Bytes>::from(serde_json::to_vec(&body).unwrap_or_default()))
-            .map_err(|error| failed(&error))?;
-        let (response, _connection) = dialer.http(request).await?;
-        // A body is never quoted: it may repeat the credential.
-        match response.status() {
-            StatusCode::OK => {}
-            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
-                let message = format!("the token exchange refused the credential: HTTP {status}");
-                return Err(Error::new(ErrorKind::Unauthorized, message));
-            }
-            status => return Err(failed(&format_args!("HTTP {status}"))),
-        }
-        let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
-        let body = body.map_err(|error| failed(&error))?.to_bytes();
+        let request = ExecutorTokenRequest::new(&self.environment_id, info.clone());
+        let request = serde_json::to_vec(&request).unwrap_or_default();
+        let body = dialer.post_json(&self.url, &self.credential, request).await?;
         let issued: ExecutorTokenResponse = serde_json::from_slice(&body)
-            .map_err(|error| failed(&Error::invalid_params(&error)))?;
+            .map_err(|error| offline("the token exchange", Error::invalid_params(&error)))?;
         let lifetime = Duration::from_secs(issued.expires_in.try_into().unwrap_or(0));
         Ok(Token::new(issued.ws_url, issued.token).expires_in(lifetime))
     }

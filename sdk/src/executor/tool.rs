@@ -1,6 +1,7 @@
 //! Tool calls that the agent runs itself, and those that the application runs for it.
 
 use std::fmt::Write as _;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Map, Value};
 use tokio::sync::oneshot;
@@ -39,7 +40,7 @@ impl Turn {
             .with_evaluated_permission(EvaluatedPermission::new(permission));
         let mut result = OwedResult::new(self, &event);
         result.announce().await?;
-        Ok(ToolCall { result, event })
+        Ok(ToolCall { result, event, times_asked: AtomicU32::new(0) })
     }
 
     /// Emits `agent.custom_tool_use`, which asks the application to run one of its tools.
@@ -121,6 +122,7 @@ impl Drop for OwedResult {
 pub struct ToolCall {
     result: OwedResult,
     event: AgentToolUseEvent,
+    times_asked: AtomicU32,
 }
 
 impl ToolCall {
@@ -130,7 +132,7 @@ impl ToolCall {
         &self.result.tool_use_id
     }
 
-    /// Asks the user to allow the call, this once or for the session.
+    /// Asks the user to allow the call, this once or for the session. Each call asks anew.
     ///
     /// # Errors
     /// Those of [`Turn::request_interaction`], whose cancel safety this shares.
@@ -147,8 +149,12 @@ impl ToolCall {
         adjust: impl FnOnce(Interaction) -> Interaction,
     ) -> Result<Approval> {
         let turn = &self.result.turn;
+        let call_id = match self.times_asked.fetch_add(1, Ordering::Relaxed) {
+            0 => self.id().to_owned(),
+            earlier => format!("{}#{earlier}", self.id()),
+        };
         let request = Interaction::permission(self.id())
-            .with_id(approval_id(turn.session_id(), turn.turn_id(), self.id()))
+            .with_id(approval_id(turn.session_id(), turn.turn_id(), &call_id))
             .with_tool(&self.event.name, self.event.input.clone())
             .with_scopes(vec![InteractionScope::Once, InteractionScope::Session]);
         turn.request_interaction(adjust(request)).await.map(Approval)

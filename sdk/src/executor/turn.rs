@@ -3,19 +3,20 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use serde_json::value::RawValue;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use super::credentials::Cache;
 use super::session::Running;
 use super::state::{Admission, Shared, State, stopped, turn_over};
 use super::{Inputs, MessageStream};
 use crate::events::{BlockText, text_content, to_raw};
-use crate::protocol::methods::{Method, SessionEventDelta};
 use crate::protocol::types::{
-    AgentEvent, AgentMessageEvent, EventDeltaType, SessionEventDeltaParams, TurnStartParams,
+    AgentEvent, AgentMessageEvent, EventDeltaType, SessionEventDeltaParams, TurnInputParams,
+    TurnStartParams,
 };
 use crate::support::{lock, new_id};
 use crate::{Error, ErrorKind, Result};
@@ -27,26 +28,22 @@ const MAX_DELTA_BYTES: usize = 128 << 10;
 /// [`run_turn`](super::AgentHandler::run_turn) returns, and then its methods fail with
 /// [`ErrorKind::TurnOver`].
 #[derive(Clone)]
-pub struct Turn(pub(super) Arc<Inner>);
+pub struct Turn(pub(super) Arc<Inner>, Arc<TurnStartParams>);
 
 pub(super) struct Inner {
     pub(super) shared: Arc<Shared>,
     session_id: Arc<str>,
     turn_id: Arc<str>,
-    params: Arc<TurnStartParams>,
-    progress: watch::Sender<Progress>,
+    stop_cause: OnceLock<StopCause>,
+    on_stop: CancellationToken,
+    on_finish: CancellationToken,
     outbox_emptied: Notify,
     /// Whether the last event had to queue behind a full window.
     has_backlog: AtomicBool,
     pub(super) input_arrived: Notify,
     state: Mutex<Option<Box<dyn Any + Send>>>,
+    has_spent_its_state: AtomicBool,
     pub(super) credentials: tokio::sync::Mutex<Option<Box<Cache>>>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    stop: Option<StopCause>,
-    is_finished: bool,
 }
 
 /// Why a turn's work should stop.
@@ -100,16 +97,17 @@ impl Turn {
         &self.0.turn_id
     }
 
-    /// The request that started the turn: its opening input, config and metadata.
+    /// The request that started the turn: its opening input, config and metadata. In a
+    /// [later run](super::AgentHandler::run_turn), `input` and `input_id` are that run's.
     #[must_use]
     pub fn params(&self) -> &TurnStartParams {
-        &self.0.params
+        &self.1
     }
 
-    /// The text blocks of the opening input, a line apart.
+    /// The text blocks of the input that this run is to answer, a line apart.
     #[must_use]
     pub fn text(&self) -> String {
-        self.0.params.input.text()
+        self.1.input.text()
     }
 
     /// The inputs that arrive while the turn runs.
@@ -123,21 +121,21 @@ impl Turn {
     #[must_use]
     pub fn take_state<T: Any>(&self) -> Option<T> {
         let state = lock(&self.0.state).take_if(|state| state.is::<T>())?;
+        self.0.has_spent_its_state.store(true, Ordering::Relaxed);
         state.downcast().ok().map(|state| *state)
     }
 
     /// Waits until the turn is cancelled or over, which is the signal for work that was spawned
     /// from it. Cancel safe.
     pub async fn stopped(&self) -> StopCause {
-        let mut progress = self.0.progress.subscribe();
-        let seen = progress.wait_for(|progress| progress.stop.is_some()).await;
-        seen.ok().and_then(|progress| progress.stop).unwrap_or(StopCause::Shutdown)
+        self.0.on_stop.cancelled().await;
+        self.stop_cause().unwrap_or(StopCause::Shutdown)
     }
 
     /// What [`Self::stopped`] would return, without waiting.
     #[must_use]
     pub fn stop_cause(&self) -> Option<StopCause> {
-        self.0.progress.borrow().stop
+        self.0.stop_cause.get().copied()
     }
 
     /// Queues a durable event, and gives its id. From then on it is resent until it is acked.
@@ -189,7 +187,7 @@ impl Turn {
         }
         let shared = &self.0.shared;
         let durable = loop {
-            let (room, emptied, ended) = {
+            let (room, emptied) = {
                 let state = &mut *shared.lock();
                 let Some(size) = unqueued.as_ref().map(|(_, body)| body.get().len()) else {
                     return Ok(());
@@ -203,14 +201,12 @@ impl Turn {
                         .store(is_backlog && state.journal.writer.is_none(), Ordering::Relaxed);
                     break state.journal.durable(Some((&self.0.session_id, serial)));
                 }
-                let progress = self.0.progress.subscribe();
-                (shared.room.notified(), self.0.outbox_emptied.notified(), progress)
+                (shared.room.notified(), self.0.outbox_emptied.notified())
             };
-            let mut ended = ended;
             tokio::select! {
+                biased;
                 () = room => {}
                 () = emptied => {}
-                _ = ended.changed() => {}
             }
         };
         durable.wait().await
@@ -240,24 +236,17 @@ impl Turn {
     }
 
     /// Sends a preview of a coming message or thinking event. `index` is the content block that
-    /// the text adds to. A delta is never resent, and is dropped while offline, when the
-    /// connection is 4 MiB behind, or if it is over 128 KiB.
+    /// the text adds to. It leaves once the events before it are stored. A delta is never resent,
+    /// and is dropped while offline, when 4 MiB of them are waiting, or if it is over 128 KiB.
     pub fn delta(&self, event_id: &EventId, kind: EventDeltaType, index: u32, text: &str) {
-        let peer = {
+        if text.len() <= MAX_DELTA_BYTES {
+            let (id, session_id, turn_id) = (&event_id.0, self.session_id(), self.turn_id());
+            let delta =
+                SessionEventDeltaParams::new(id, kind, index.into(), session_id, text, turn_id);
             let state = &mut *self.0.shared.lock();
-            self.live_in(state).is_ok().then(|| state.peer.clone()).flatten()
-        };
-        if let Some(peer) = peer.filter(|_| text.len() <= MAX_DELTA_BYTES) {
-            let (session_id, turn_id) = (self.session_id(), self.turn_id());
-            let params = SessionEventDeltaParams::new(
-                &event_id.0,
-                kind,
-                index.into(),
-                session_id,
-                text,
-                turn_id,
-            );
-            peer.notify(SessionEventDelta::NAME, &params);
+            if self.live_in(state).is_ok() {
+                state.send_delta(delta);
+            }
         }
     }
 
@@ -310,18 +299,32 @@ impl Turn {
         session_id: Arc<str>,
         params: Arc<TurnStartParams>,
     ) -> Self {
-        Self(Arc::new(Inner {
+        let inner = Inner {
             shared,
             session_id,
             turn_id: params.turn_id.as_str().into(),
-            params,
-            progress: watch::Sender::default(),
+            stop_cause: OnceLock::new(),
+            on_stop: CancellationToken::new(),
+            on_finish: CancellationToken::new(),
             outbox_emptied: Notify::new(),
             has_backlog: AtomicBool::new(false),
             input_arrived: Notify::new(),
             state: Mutex::new(None),
+            has_spent_its_state: AtomicBool::new(false),
             credentials: tokio::sync::Mutex::new(None),
-        }))
+        };
+        Self(Arc::new(inner), params)
+    }
+
+    /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
+    pub(super) fn for_input(&self, input: &TurnInputParams, session_ref: &str) -> Self {
+        let mut params = self.params().clone().with_executor_session_ref(session_ref);
+        (params.input, params.input_id) = (input.input.clone(), input.input_id.clone());
+        Self(self.0.clone(), Arc::new(params))
+    }
+
+    pub(super) fn has_spent_its_state(&self) -> bool {
+        self.0.has_spent_its_state.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn ids(&self) -> (&Arc<str>, &Arc<str>) {
@@ -329,7 +332,7 @@ impl Turn {
     }
 
     pub(super) fn shared_params(&self) -> Arc<TurnStartParams> {
-        self.0.params.clone()
+        self.1.clone()
     }
 
     pub(super) fn set_state(&self, state: Option<Box<dyn Any + Send>>) {
@@ -356,18 +359,18 @@ impl Turn {
 
     /// The first cause stands.
     pub(super) fn signal_stop(&self, cause: StopCause) {
-        self.0.progress.send_modify(|progress| {
-            progress.stop.get_or_insert(cause);
-        });
+        let _ = self.0.stop_cause.set(cause);
+        self.0.on_stop.cancel();
+        self.wake_emitters();
         self.wake_readers();
     }
 
     pub(super) fn signal_finished(&self) {
-        self.0.progress.send_modify(|progress| progress.is_finished = true);
+        self.0.on_finish.cancel();
     }
 
     pub(super) async fn finished(&self) {
-        let _ = self.0.progress.subscribe().wait_for(|progress| progress.is_finished).await;
+        self.0.on_finish.cancelled().await;
     }
 
     pub(super) fn wake_emitters(&self) {

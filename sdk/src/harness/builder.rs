@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore};
 
 use super::hub::{Hub, Settings, stopped};
 use super::platform::{DynPlatform, Gate};
@@ -12,7 +12,7 @@ use super::requests::BUILT_IN;
 use super::{AgentPlatform, Authenticator, Executor, Identity, Session};
 use crate::protocol::methods::HarnessServes;
 use crate::rpc::Routes;
-use crate::support::{bounded, is_valid_id, lock};
+use crate::support::{bounded, is_valid_id, lock, trimmed};
 use crate::{Error, ErrorKind, MethodHandler, Result};
 
 /// Hosts executors, and keeps one ordered log per session. Clones share it. Dropping it does not
@@ -48,6 +48,7 @@ impl Harness {
                 lease: Duration::from_secs(60),
                 request_timeout: Duration::from_secs(30),
                 max_frame_bytes: 17 << 20,
+                max_request_bytes: 16 << 20,
             },
             mistake: None,
         }
@@ -80,6 +81,7 @@ impl Harness {
                 return Ok(executor);
             }
             tokio::select! {
+                biased;
                 () = registered => {}
                 () = self.0.stopped() => return Err(stopped()),
             }
@@ -96,8 +98,9 @@ impl Harness {
     /// Stops listening, ends the subscriptions and closes every connection. Executors keep their
     /// turns running and reconnect. A dropped call has done all that, but not waited for it.
     pub async fn shutdown(&self) {
-        self.0.is_stopped.send_replace(true);
-        let connections: Vec<_> = lock(&self.0.connections).values().cloned().collect();
+        self.0.on_stop.cancel();
+        let mut connections: Vec<_> = lock(&self.0.connections).values().cloned().collect();
+        connections.sort_unstable_by_key(|connection| connection.executor_id.clone());
         for connection in connections {
             connection.peer.closed().await;
         }
@@ -107,7 +110,7 @@ impl Harness {
 impl HarnessBuilder {
     /// Lets whoever has `token` connect as `executor_id`. Tokens are compared in constant time.
     pub fn token(mut self, token: impl Into<String>, executor_id: &str) -> Self {
-        let token = token.into();
+        let (token, executor_id) = (trimmed(&token.into()).to_owned(), trimmed(executor_id));
         let is_fit = !token.is_empty() && is_valid_id(executor_id);
         self.gate.tokens.push((token, Identity::new(executor_id)));
         self.require(is_fit, "a token and its executor id must not be empty")
@@ -142,6 +145,14 @@ impl HarnessBuilder {
     pub fn max_frame_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_frame_bytes = bytes;
         self.require(bytes >= 4096, "max_frame_bytes must be at least 4096")
+    }
+
+    /// Sets the size of frame above which a call to an executor fails with
+    /// [`ErrorKind::TooLarge`] unsent (16 MiB). One that is sent and is too large for the executor
+    /// fails likewise, but costs the connection. The Python SDK reads 1 MiB, and the Go SDK 4 MiB.
+    pub fn max_request_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_request_bytes = bytes;
+        self.require(bytes >= 4096, "max_request_bytes must be at least 4096")
     }
 
     /// Serves another method, each call in a task of its own. The handler must check for itself
@@ -181,7 +192,8 @@ impl HarnessBuilder {
             connections: Mutex::default(),
             registered: Notify::new(),
             slots: Mutex::default(),
-            is_stopped: watch::Sender::new(false),
+            lobby: Arc::new(Semaphore::new(super::serve::LOBBY_PLACES)),
+            on_stop: Default::default(),
             upkeep: OnceLock::new(),
         });
         hub.start_upkeep();

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::Instrument;
 
 use super::hub::Hub;
+use super::lease::ROUNDS_PER_LEASE;
 use super::ledger::Caller;
 use super::platform::Notice;
 use super::requests::{MAX_IN_FLIGHT, Requests};
@@ -20,13 +21,11 @@ use crate::protocol::types::{
     Capabilities, ExecutorInfo, ExecutorRegisterParams, ExecutorRegisterResult,
     JsonRpcErrorCode as Code, Limits, ProtocolVersion,
 };
-use crate::rpc::{Peer, Reply, Socket, close, drive};
+use crate::rpc::{Closed, Peer, Reply, Socket, close, drive};
 use crate::support::{lock, new_id, timestamp_in};
 use crate::{Error, Result};
 
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(10);
-/// The largest request that the harness sends.
-pub(super) const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 /// A registered connection.
 pub(super) struct Connection {
@@ -35,7 +34,7 @@ pub(super) struct Connection {
     pub(super) peer: Arc<Peer>,
     pub(super) protocol: ProtocolVersion,
     pub(super) info: ExecutorInfo,
-    pub(super) capabilities: Mutex<Capabilities>,
+    pub(super) capabilities: Declared,
     pub(super) is_draining: AtomicBool,
     pub(super) has_left: AtomicBool,
     pub(super) token_expiry: watch::Sender<Option<Instant>>,
@@ -56,6 +55,7 @@ impl Connection {
         loop {
             let due = *expiry.borrow_and_update();
             tokio::select! {
+                biased;
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return,
                 _ = expiry.changed() => {}
             }
@@ -64,7 +64,11 @@ impl Connection {
 }
 
 /// A socket's `executor.register`, on its way from the socket's reader to [`Hub::serve_socket`].
-pub(super) type Registering = (ExecutorRegisterParams, Reply, oneshot::Sender<Arc<Connection>>);
+pub(super) type Registering =
+    (ExecutorRegisterParams, Declared, Reply, oneshot::Sender<Arc<Connection>>);
+
+/// What an executor declares. An update can come before its registration is answered.
+pub(super) type Declared = Arc<Mutex<Capabilities>>;
 
 impl Hub {
     pub(super) async fn serve_socket(
@@ -97,6 +101,7 @@ impl Hub {
                 pending::<()>().await;
             };
             tokio::select! {
+                biased;
                 () = review => {}
                 () = self.keep_lease(connection) => {}
                 () = connection.token_expired() => peer.close(close::TOKEN_EXPIRED, "token expired"),
@@ -119,7 +124,7 @@ impl Hub {
         peer: &Arc<Peer>,
         identity: &Identity,
         protocol: ProtocolVersion,
-        (params, reply, on_registered): Registering,
+        (params, capabilities, reply, on_registered): Registering,
     ) -> Option<Arc<Connection>> {
         let executor_id = &identity.executor_id;
         let generation = match self.admit(executor_id, &protocol, &params).await {
@@ -140,7 +145,7 @@ impl Hub {
             peer: peer.clone(),
             protocol,
             info: params.executor,
-            capabilities: Mutex::new(params.capabilities),
+            capabilities,
             is_draining: AtomicBool::new(false),
             has_left: AtomicBool::new(false),
             token_expiry: watch::Sender::new(identity.lifetime.map(|life| Instant::now() + life)),
@@ -196,7 +201,7 @@ impl Hub {
             &*connection.executor_id,
             millis(self.settings.heartbeat),
             millis(self.settings.lease),
-            MAX_REQUEST_BYTES as i64,
+            i64::try_from(self.settings.max_request_bytes).unwrap_or(i64::MAX),
             frame_bytes,
             timestamp_in(Duration::ZERO),
         );
@@ -210,11 +215,14 @@ impl Hub {
             return;
         }
         connections.remove(executor_id);
-        let is_spent = has_left.load(Ordering::Relaxed) || peer.fell_silent();
-        let wait = if is_spent { Duration::ZERO } else { self.settings.lease };
+        let is_spent =
+            has_left.load(Ordering::Relaxed) || peer.how_closed() == Some(Closed::for_silence());
+        let (rounds, round) = (if is_spent { 0 } else { ROUNDS_PER_LEASE }, self.round());
         let (hub, executor_id, generation) = (self.clone(), executor_id.clone(), *generation);
         self.spawn(async move {
-            sleep(wait).await;
+            for _ in 0..rounds {
+                sleep(round).await;
+            }
             // If the store fails, the sweep does it later.
             let _ = hub.expire(&executor_id, generation).await;
         });

@@ -73,11 +73,20 @@ pub struct StoredEvent {
     pub event_id: String,
     /// The executor's number for it, or `None` if the harness wrote it to end a lost turn.
     /// Sequences can start over, so go by [`Entry::position`].
+    #[serde(default, deserialize_with = "whole_number")]
     pub sequence: Option<i64>,
     /// The event.
     pub event: AgentEvent,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) idempotency_key: Option<String>,
+}
+
+/// Takes `1.0` for 1, as the generated types do.
+fn whole_number<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<i64>, D::Error> {
+    let Some(number) = Option::<serde_json::Number>::deserialize(input)? else { return Ok(None) };
+    let whole = || number.as_f64().filter(|number| number.fract() == 0.0).map(|whole| whole as i64);
+    let not_whole = || serde::de::Error::custom("expected a whole number");
+    number.as_i64().or_else(whole).map(Some).ok_or_else(not_whole)
 }
 
 impl Entry {

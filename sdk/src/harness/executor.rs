@@ -4,35 +4,38 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep};
 
 use super::Session;
-use super::connection::{Connection, MAX_REQUEST_BYTES};
+use super::connection::Connection;
 use super::hub::{Hub, require_ids, run_in_order, stopped};
-use super::ledger::{Caller, Draft};
+use super::ledger::{Attempt, Draft, Plan, Recorded};
 use crate::events::to_raw;
 use crate::protocol::capability::Capability;
 use crate::protocol::methods::{self as m, ExecutorServes, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
-    Ack, AgentCapability, AgentCustomToolResultParams, Capabilities, CustomToolResultResult,
-    ExecutorDrainParams, ExecutorDrainResult, ExecutorInfo, InteractionResponseParams,
-    InteractionResponseResult, JsonRpcErrorCode as Code, SessionCloseParams, SessionCloseResult,
-    TurnCancelParams, TurnInputParams, TurnStartParams, TurnStartResult,
+    AgentCapability, AgentCustomToolResultParams, Capabilities, ExecutorDrainParams,
+    ExecutorDrainResult, ExecutorInfo, InteractionResponseParams, JsonRpcErrorCode as Code,
+    SessionCloseParams, TurnCancelParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
-use crate::rpc::{close, decode};
-use crate::support::{Backoff, lock};
+use crate::rpc::{Lane, close, decode};
+use crate::support::{lock, new_id};
 use crate::{Error, ErrorKind, Result};
+
+/// What a frame adds to its params, at most.
+const ENVELOPE_BYTES: usize = 128;
 
 /// An executor, by its id, on whichever connection it has to this process. Dropping it does
 /// nothing.
 ///
 /// Each call is one attempt. Besides what it names, it can fail with [`ErrorKind::Offline`] at
 /// once, [`ErrorKind::OutcomeUnknown`] (repeat it with the same ids), [`ErrorKind::Storage`]
-/// (likewise), [`ErrorKind::TooLarge`] above 16 MiB, or [`ErrorKind::Refused`], by the executor or
+/// (likewise), [`ErrorKind::TooLarge`] above
+/// [our limit](super::HarnessBuilder::max_request_bytes) or the executor's, or [`ErrorKind::Refused`], by the executor or
 /// because it lacks the method's capability.
 ///
 /// Every call is cancel safe: a dropped one runs on, and its answer is recorded.
@@ -89,20 +92,22 @@ impl Executor {
 
     /// Starts a turn, which makes the session this executor's. Only its idle event ends the turn.
     ///
+    /// A repeat never runs a turn of the log again. If the executor may have forgotten the turn,
+    /// the harness answers for it, with the session's ref and no `effective` settings.
+    ///
     /// # Errors
     /// [`ErrorKind::Refused`] with a conflict while another executor has a turn open in the session.
     pub async fn start_turn(&self, params: TurnStartParams) -> Result<TurnStartResult> {
         self.start(params, false).await
     }
 
-    /// With `only_in_doubt`, a turn whose fate is known by now is not sent again: its executor may
-    /// have forgotten it, and would run it twice.
+    /// With `is_message`, it fails with a conflict if the input is in the log.
     pub(super) async fn start(
         &self,
         params: TurnStartParams,
-        only_in_doubt: bool,
+        is_message: bool,
     ) -> Result<TurnStartResult> {
-        let result = self.recorded_start(params, only_in_doubt).await?;
+        let result = self.recorded::<m::TurnStart>(params, is_message).await?;
         result.accepted.then_some(result).ok_or_else(|| Error::busy("the turn was not accepted"))
     }
 
@@ -111,7 +116,7 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::TurnOver`] if the input belongs in a new turn.
     pub async fn send_turn_input(&self, params: TurnInputParams) -> Result<()> {
-        match self.recorded_input(params).await {
+        match self.recorded::<m::TurnInput>(params, false).await {
             Ok(ack) if ack.accepted => Ok(()),
             Ok(_) => Err(Error::new(ErrorKind::TurnOver, "the turn did not take the input")),
             Err(error) => match error.code() {
@@ -136,7 +141,7 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
     pub async fn respond_interaction(&self, params: InteractionResponseParams) -> Result<()> {
-        fresh(self.recorded_answer(params).await?.accepted)
+        fresh(self.recorded::<m::InteractionResponse>(params, false).await?.accepted)
     }
 
     /// Gives the result of a custom tool call.
@@ -147,7 +152,7 @@ impl Executor {
         &self,
         params: AgentCustomToolResultParams,
     ) -> Result<()> {
-        fresh(self.recorded_tool_result(params).await?.accepted)
+        fresh(self.recorded::<m::AgentCustomToolResult>(params, false).await?.accepted)
     }
 
     /// Ends a conversation, and says whether the executor had it. The log stays.
@@ -155,7 +160,7 @@ impl Executor {
     /// # Errors
     /// Those of [every call](Self).
     pub async fn close_agent_session(&self, params: SessionCloseParams) -> Result<bool> {
-        Ok(self.recorded_close(params).await?.closed)
+        Ok(self.recorded::<m::SessionClose>(params, false).await?.closed)
     }
 
     /// Asks the executor to finish its work and take no new session, for as long as this
@@ -182,12 +187,14 @@ impl Executor {
     /// Those of [every call](Self).
     pub async fn call<M: ExecutorServes>(&self, params: M::Params) -> Result<M::Result> {
         match M::NAME {
-            m::TurnStart::NAME => recast(&self.recorded_start(recast(&params)?, false).await?),
-            m::TurnInput::NAME => recast(&self.recorded_input(recast(&params)?).await?),
-            m::SessionClose::NAME => recast(&self.recorded_close(recast(&params)?).await?),
-            m::InteractionResponse::NAME => recast(&self.recorded_answer(recast(&params)?).await?),
+            m::TurnStart::NAME => self.recorded_as::<m::TurnStart, M>(&params).await,
+            m::TurnInput::NAME => self.recorded_as::<m::TurnInput, M>(&params).await,
+            m::SessionClose::NAME => self.recorded_as::<m::SessionClose, M>(&params).await,
+            m::InteractionResponse::NAME => {
+                self.recorded_as::<m::InteractionResponse, M>(&params).await
+            }
             m::AgentCustomToolResult::NAME => {
-                recast(&self.recorded_tool_result(recast(&params)?).await?)
+                self.recorded_as::<m::AgentCustomToolResult, M>(&params).await
             }
             name => {
                 let connection = self.connection_for::<M>(&params)?;
@@ -205,171 +212,112 @@ impl Executor {
     fn connection_for<M: Method>(&self, params: &M::Params) -> Result<Arc<Connection>> {
         let offline = || Error::new(ErrorKind::Offline, format!("executor {} is offline", self.id));
         let connection = self.hub.connection(&self.id).ok_or_else(offline)?;
+        let limit = self.hub.settings.max_request_bytes;
         let exists = M::INFO.exists_in(connection.protocol.as_str());
         match M::INFO.capability {
             Some(needed) if !exists || !needed.is_granted_by(&lock(&connection.capabilities)) => {
                 Err(Refusal::undeclared(needed).into())
             }
             None if !exists => Err(Refusal::unserved_by_executor(M::NAME).into()),
-            _ if to_raw(params).get().len() > MAX_REQUEST_BYTES => {
-                Err(Error::new(ErrorKind::TooLarge, "a request has at most 16 MiB"))
+            _ if to_raw(params).get().len() + ENVELOPE_BYTES > limit => {
+                Err(Error::too_large(format!("a request has at most {limit} bytes")))
             }
             _ => Ok(connection.clone()),
         }
     }
 
-    async fn recorded_start(
+    /// `R` and `M` are one method.
+    async fn recorded_as<R: Recorded, M: Method>(&self, params: &M::Params) -> Result<M::Result> {
+        recast(&self.recorded::<R>(recast(params)?, false).await?)
+    }
+
+    /// Commits the step before the call, sends it, and commits the step for its answer in that
+    /// answer's place among the session's events.
+    async fn recorded<M: Recorded>(
         &self,
-        params: TurnStartParams,
-        only_in_doubt: bool,
-    ) -> Result<TurnStartResult> {
-        require_ids([&params.session_id, &params.turn_id, &params.input_id])?;
-        self.connection_for::<m::TurnStart>(&params)?;
-        let key = self.hub.ledger(&params.session_id).await?.turn_key(&params.turn_id);
-        let was_logged = self.hub.find(&params.session_id, &key).await?.is_some();
-        self.recorded::<m::TurnStart>(
-            params.session_id.clone(),
-            params,
-            move |draft, caller, params| {
-                if only_in_doubt && !draft.ledger.is_starting(&params.turn_id) {
-                    return Err(Error::refused(Code::CONFLICT, "the start is no longer in doubt"));
-                }
-                draft.before_start(caller, params, was_logged)
-            },
-            |draft, caller, params, answer| draft.after_start(caller, &params.turn_id, answer),
-        )
-        .await
-    }
-
-    async fn recorded_input(&self, params: TurnInputParams) -> Result<Ack> {
-        require_ids([&params.session_id, &params.turn_id, &params.input_id])?;
-        self.recorded::<m::TurnInput>(
-            params.session_id.clone(),
-            params,
-            |draft, caller, params| draft.before_input(caller, params),
-            |draft, caller, params, answer| {
-                draft.after_input(caller, params, answer.as_ref().map(|ack| ack.accepted));
-            },
-        )
-        .await
-    }
-
-    async fn recorded_answer(
-        &self,
-        params: InteractionResponseParams,
-    ) -> Result<InteractionResponseResult> {
-        require_ids([&params.session_id])?;
-        self.recorded::<m::InteractionResponse>(
-            params.session_id.clone(),
-            params,
-            |_, _, _| Ok(()),
-            |draft, caller, params, answer| {
-                answer
-                    .iter()
-                    .for_each(|result| draft.after_answer(caller, params, result.accepted));
-            },
-        )
-        .await
-    }
-
-    async fn recorded_tool_result(
-        &self,
-        params: AgentCustomToolResultParams,
-    ) -> Result<CustomToolResultResult> {
-        require_ids([&params.session_id])?;
-        self.recorded::<m::AgentCustomToolResult>(
-            params.session_id.clone(),
-            params,
-            |_, _, _| Ok(()),
-            |draft, caller, params, answer| {
-                answer
-                    .iter()
-                    .for_each(|result| draft.after_tool_result(caller, params, result.accepted));
-            },
-        )
-        .await
-    }
-
-    async fn recorded_close(&self, params: SessionCloseParams) -> Result<SessionCloseResult> {
-        require_ids([&params.session_id])?;
-        self.recorded::<m::SessionClose>(
-            params.session_id.clone(),
-            params,
-            |draft, caller, params| draft.before_close(caller, &params.reason),
-            |draft, caller, _, answer| {
-                draft.after_close(caller, answer.as_ref().map(|result| result.closed))
-            },
-        )
-        .await
-    }
-
-    /// Commits `before`, sends the call, and commits `after` in its answer's place among the
-    /// session's events.
-    async fn recorded<M: Method>(
-        &self,
-        session_id: String,
         params: M::Params,
-        before: impl Fn(&mut Draft<'_>, Caller<'_>, &M::Params) -> Result<()> + Send + Sync + 'static,
-        after: After<M>,
+        is_message: bool,
     ) -> Result<M::Result> {
-        let connection = self.connection_for::<M>(&params)?;
         let (done, answer) = oneshot::channel();
-        let call =
-            Arc::new(Call::<M> { hub: self.hub.clone(), connection, session_id, params, after });
-        run_in_order(async move {
-            let caller = call.connection.caller(&call.session_id);
-            let step =
-                call.hub.transact(&call.session_id, |draft| before(draft, caller, &call.params));
-            match step.await {
-                Ok(()) => call.send(done),
+        let call = self.prepare::<M>(params, is_message)?;
+        run_in_order(call.run(done));
+        answer.await.unwrap_or_else(|_| Err(stopped()))
+    }
+
+    fn prepare<M: Recorded>(&self, params: M::Params, is_message: bool) -> Result<Arc<Call<M>>> {
+        let (session_id, others) = M::ids(&params);
+        require_ids(others.into_iter().chain([session_id]))?;
+        let (connection, session_id) = (self.connection_for::<M>(&params)?, session_id.to_owned());
+        let (executor, id) = (self.clone(), new_id("call"));
+        Ok(Arc::new(Call { executor, connection, session_id, id, is_message, params }))
+    }
+
+    /// Tells an executor that no longer has the session that it is closed, without waiting.
+    pub(super) fn close_as_earlier_owner(&self, params: &SessionCloseParams) {
+        if let Ok(connection) = self.connection_for::<m::SessionClose>(params) {
+            connection.peer.call_with::<m::SessionClose>(params, Lane::Call, drop);
+        }
+    }
+}
+
+struct Call<M: Recorded> {
+    executor: Executor,
+    connection: Arc<Connection>,
+    session_id: String,
+    id: String,
+    is_message: bool,
+    params: M::Params,
+}
+
+impl<M: Recorded> Call<M> {
+    fn attempt(&self) -> Attempt<'_> {
+        let to = self.connection.caller(&self.session_id);
+        Attempt { to, id: &self.id, is_message: self.is_message }
+    }
+
+    fn run(self: Arc<Self>, done: oneshot::Sender<Result<M::Result>>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let before = |draft: &mut Draft<'_>| M::before(draft, self.attempt(), &self.params);
+            match self.executor.hub.transact(&self.session_id, before).await {
+                Ok(Plan::Send) => self.send(done),
+                Ok(Plan::Answer(result)) => drop(done.send(Ok(result))),
+                Ok(Plan::CloseFirst(reason)) => {
+                    let close = SessionCloseParams::new(&*reason, &self.session_id);
+                    match self.executor.close_agent_session(close).await {
+                        Ok(_) => self.run(done).await,
+                        Err(error) => drop(done.send(Err(error))),
+                    }
+                }
                 // The commit may have happened, and must not stand for a call that was never sent.
                 Err(error) if error.kind() == ErrorKind::Storage => {
                     let _ = done.send(Err(error.clone()));
-                    let _ = call.record(Err(error)).await;
+                    let _ = self.record(Err(error)).await;
                 }
                 Err(error) => drop(done.send(Err(error))),
             }
-        });
-        answer.await.unwrap_or_else(|_| Err(stopped()))
+        })
     }
-}
 
-type After<M> =
-    fn(&mut Draft<'_>, Caller<'_>, &<M as Method>::Params, &Result<<M as Method>::Result>);
-
-struct Call<M: Method> {
-    hub: Arc<Hub>,
-    connection: Arc<Connection>,
-    session_id: String,
-    params: M::Params,
-    after: After<M>,
-}
-
-impl<M: Method> Call<M> {
     fn send(self: Arc<Self>, done: oneshot::Sender<Result<M::Result>>) {
         let call = self.clone();
-        self.connection.peer.call_with::<M>(&self.params, true, move |answer| {
+        self.connection.peer.call_with::<M>(&self.params, Lane::Call, move |answer| {
             run_in_order(async move { drop(done.send(call.record(answer).await)) });
         });
     }
 
     async fn record(&self, answer: Result<M::Result>) -> Result<M::Result> {
-        let caller = self.connection.caller(&self.session_id);
+        let attempt = self.attempt();
         let step = |draft: &mut Draft<'_>| {
-            (self.after)(draft, caller, &self.params, &answer);
+            if draft.is_owned_by(attempt.to) {
+                M::after(draft, attempt, &self.params, &answer);
+            }
             Ok(())
         };
-        let give_up = Instant::now() + self.hub.settings.request_timeout;
-        for failures in 0.. {
-            match self.hub.transact(&self.session_id, step).await {
-                Err(error) if error.is_retryable() && Instant::now() < give_up => {
-                    sleep(Backoff::RETRY.delay(failures)).await;
-                }
-                Err(error) => return answer.and(Err(error)),
-                Ok(()) => break,
-            }
+        let hub = &self.executor.hub;
+        match hub.transact_within(hub.settings.request_timeout, &self.session_id, step).await {
+            Ok(()) => answer,
+            Err(error) => answer.and(Err(error)),
         }
-        answer
     }
 }
 

@@ -8,8 +8,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::unconstrained;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Executor;
@@ -27,6 +28,7 @@ pub(super) struct Settings {
     pub(super) lease: Duration,
     pub(super) request_timeout: Duration,
     pub(super) max_frame_bytes: usize,
+    pub(super) max_request_bytes: usize,
 }
 
 pub(super) struct Hub {
@@ -39,7 +41,9 @@ pub(super) struct Hub {
     pub(super) registered: Notify,
     /// The sessions that are in use in this process.
     pub(super) slots: Mutex<HashMap<Arc<str>, Arc<Slot>>>,
-    pub(super) is_stopped: watch::Sender<bool>,
+    /// The places for streams that have not got through the upgrade.
+    pub(super) lobby: Arc<Semaphore>,
+    pub(super) on_stop: CancellationToken,
     pub(super) upkeep: OnceLock<OwnedTask<()>>,
 }
 
@@ -62,6 +66,7 @@ impl Hub {
                 };
                 let sweeping = super::lease::sweep(hub.clone());
                 tokio::select! {
+                    biased;
                     () = stopped => {}
                     _ = async { tokio::join!(sweeping, platform.watch(&changed)) } => {}
                 }
@@ -70,8 +75,7 @@ impl Hub {
     }
 
     pub(super) fn stopped(&self) -> impl Future<Output = ()> + use<> {
-        let mut is_stopped = self.is_stopped.subscribe();
-        async move { drop(is_stopped.wait_for(|is_stopped| *is_stopped).await) }
+        self.on_stop.clone().cancelled_owned()
     }
 
     /// Runs `work` until the harness stops.
@@ -108,10 +112,12 @@ pub(super) fn run_in_order(work: impl Future<Output = ()> + Send + 'static) {
     }
 }
 
-pub(super) fn require_ids<const N: usize>(ids: [&str; N]) -> Result<()> {
+pub(super) fn require_ids<'a, S: AsRef<str> + ?Sized + 'a>(
+    ids: impl IntoIterator<Item = &'a S>,
+) -> Result<()> {
     let unfit =
         || Error::refused(Code::INVALID_PARAMS, format!("each id has 1 to {MAX_ID_BYTES} bytes"));
-    ids.into_iter().all(is_valid_id).then_some(()).ok_or_else(unfit)
+    ids.into_iter().all(|id| is_valid_id(id.as_ref())).then_some(()).ok_or_else(unfit)
 }
 
 pub(super) fn stopped() -> Error {

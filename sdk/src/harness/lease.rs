@@ -3,12 +3,13 @@
 //! Each executor has a record in the store. The process that holds its socket keeps raising the
 //! record's version, so another can tell that it is alive without the two sharing a clock.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Weak;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::connection::Connection;
 use super::hub::Hub;
@@ -23,6 +24,10 @@ use crate::support::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 const EXECUTOR_PREFIX: &str = "executor:";
+/// A record that the sweep writes, to learn whether leases could be renewed.
+const PROBE_ID: &str = "probe:";
+/// A lease is counted in rounds, so that a pause of this process uses up one at most.
+pub(super) const ROUNDS_PER_LEASE: u32 = 4;
 /// How many sessions of one executor are brought up to date at once.
 const AT_A_TIME: usize = 64;
 
@@ -37,13 +42,19 @@ struct Lease {
 }
 
 impl Hub {
+    pub(super) fn round(&self) -> Duration {
+        self.settings.lease / ROUNDS_PER_LEASE
+    }
+
     async fn load_lease(&self, executor_id: &str) -> Result<(u64, Lease)> {
         let id = [EXECUTOR_PREFIX, executor_id].concat();
         let Some(stored) = self.ask_store(self.platform.load(&id)).await? else {
             return Ok((0, Lease::default()));
         };
-        let damaged = |_| Error::new(ErrorKind::Storage, "an executor's record is damaged");
-        Ok((stored.version, serde_json::from_str(&stored.state).map_err(damaged)?))
+        // Its version still tells whether the executor is alive, and the next write mends it.
+        let lease = serde_json::from_str(&stored.state)
+            .inspect_err(|_| tracing::warn!(?executor_id, "an executor's record is damaged"));
+        Ok((stored.version, lease.unwrap_or_default()))
     }
 
     async fn save_lease(&self, executor_id: &str, version: u64, lease: &Lease) -> Result<bool> {
@@ -71,15 +82,19 @@ impl Hub {
 
     /// Renews the lease until another connection has taken it, and then closes this one.
     pub(super) async fn keep_lease(&self, connection: &Connection) {
+        let Connection { executor_id, generation, .. } = connection;
+        let mut pause = self.round();
         loop {
-            sleep(self.settings.lease / 4).await;
-            let Ok((version, lease)) = self.load_lease(&connection.executor_id).await else {
-                continue;
-            };
-            if lease.generation > connection.generation {
+            sleep(pause).await;
+            pause = Backoff::RETRY.delay(1).min(self.round());
+            let Ok((version, lease)) = self.load_lease(executor_id).await else { continue };
+            if lease.generation > *generation {
                 return connection.peer.close(close::REPLACED, "replaced by a newer connection");
             }
-            let _ = self.save_lease(&connection.executor_id, version + 1, &lease).await;
+            let renewed = Lease { generation: *generation, ..lease };
+            if let Ok(true) = self.save_lease(executor_id, version + 1, &renewed).await {
+                pause = self.round();
+            }
         }
     }
 
@@ -119,15 +134,24 @@ impl Hub {
     async fn review(&self, connection: &Connection, session_id: String) -> Result<()> {
         let caller = connection.caller(&session_id);
         let attach = |draft: &mut Draft<'_>| {
-            Ok(draft.attach(caller).ok().and_then(|()| draft.ledger.abandoned_turn.clone()))
+            let _ = draft.attach(caller);
+            Ok(draft.ledger.abandoned_on(caller.executor_id))
         };
-        let abandoned = self.transact(&session_id, attach).await?;
-        let Some(turn_id) = abandoned.filter(|_| caller.listed_session) else { return Ok(()) };
-        let cancel = TurnCancelParams::new(session_id, &*turn_id).with_reason("lease_expired");
-        match connection.peer.call::<TurnCancel>(&cancel).await {
-            Err(error) if error.is_retryable() => Err(error),
-            _ => Ok(()),
+        for turn_id in self.transact(&session_id, attach).await? {
+            let cancel = TurnCancelParams::new(&session_id, &*turn_id).with_reason("lease_expired");
+            if caller.listed_session
+                && let Err(error) = connection.peer.call::<TurnCancel>(&cancel).await
+                && error.is_retryable()
+            {
+                return Err(error);
+            }
+            let forget = |draft: &mut Draft<'_>| {
+                draft.ledger.forget_stranded(&turn_id);
+                Ok(())
+            };
+            self.transact(&session_id, forget).await?;
         }
+        Ok(())
     }
 
     /// Ends an executor's open turns, unless it has registered since `generation`.
@@ -151,25 +175,33 @@ impl Hub {
             .await
     }
 
-    /// `seen` has each absent executor's lease version, and since when it has stood.
-    async fn sweep_once(&self, seen: &mut HashMap<String, (u64, Instant)>) -> Result<()> {
+    /// Gives each absent executor's lease version, and for how many rounds it has stood. `earlier`
+    /// is what the last round gave.
+    async fn sweep_once(&self, earlier: &Sightings) -> Result<Sightings> {
         let open = self.ask_store(self.platform.list_open(None)).await?;
-        let earlier = std::mem::take(seen);
-        for (_, executor_id) in open {
-            if seen.contains_key(&executor_id) || self.connection(&executor_id).is_some() {
-                continue;
+        let holders: BTreeSet<_> = open.into_iter().map(|(_, holder)| holder).collect();
+        let mut seen = Sightings::new();
+        for executor_id in holders.into_iter().filter(|id| self.connection(id).is_none()) {
+            if let Ok((version, _)) = self.load_lease(&executor_id).await {
+                let unchanged = earlier.get(&executor_id).filter(|(then, _)| *then == version);
+                let rounds = unchanged.map_or(0, |(_, rounds)| rounds.saturating_add(1));
+                seen.insert(executor_id, (version, rounds));
             }
-            let (version, lease) = self.load_lease(&executor_id).await?;
-            let unchanged = earlier.get(&executor_id).filter(|(then, _)| *then == version);
-            let since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
-            if since.elapsed() >= self.settings.lease {
-                let _ = self.expire(&executor_id, lease.generation).await;
-            }
-            seen.insert(executor_id, (version, since));
         }
-        Ok(())
+        if seen.values().any(|(_, rounds)| *rounds > 0) {
+            self.overwrite(PROBE_ID, "null".into()).await?;
+        }
+        for (executor_id, (version, rounds)) in &seen {
+            if *rounds >= ROUNDS_PER_LEASE {
+                // Each registration since then has a higher generation than this version.
+                let _ = self.expire(executor_id, *version).await;
+            }
+        }
+        Ok(seen)
     }
 }
+
+type Sightings = BTreeMap<String, (u64, u32)>;
 
 /// Tries every session, and gives the first failure.
 async fn for_each<F: Future<Output = Result<()>>>(
@@ -182,14 +214,12 @@ async fn for_each<F: Future<Output = Result<()>>>(
 
 /// Ends the turns that a dead process, or this one's last life, left open.
 pub(super) async fn sweep(hub: Weak<Hub>) {
-    let mut seen = HashMap::new();
+    let mut seen = Sightings::new();
     while let Some(hub) = hub.upgrade() {
-        if hub.sweep_once(&mut seen).await.is_err() {
-            // Nobody could renew a lease meanwhile, so every lease starts over.
-            seen.clear();
-        }
+        // If the store fails, nobody could renew a lease either, so every lease starts over.
+        seen = hub.sweep_once(&seen).await.unwrap_or_default();
         hub.forget_unused_slots();
-        let pause = hub.settings.lease / 4;
+        let pause = hub.round();
         drop(hub);
         sleep(pause).await;
     }

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
 
-use super::connection::{Connection, Registering, millis};
+use super::connection::{Connection, Declared, Registering, millis};
 use super::entry::Received;
 use super::hub::{Hub, require_ids, run_in_order};
 use super::{Executor, StoredEvent};
@@ -17,10 +17,10 @@ use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     Ack, AgentEvent, ExecutorCapabilitiesUpdateParams, ExecutorHeartbeatParams,
-    ExecutorHeartbeatResult, ExecutorTokenRefreshParams, ExecutorTokenRefreshResult,
-    InteractionCancelParams, InteractionKind, InteractionRequestParams, InteractionRequestResult,
-    JsonRpcErrorCode as Code, ModelTokenRefreshParams, ModelTokenRefreshResult, SessionEndedParams,
-    SessionEventDeltaParams, SessionEventResult,
+    ExecutorHeartbeatResult, ExecutorRegisterParams, ExecutorTokenRefreshParams,
+    ExecutorTokenRefreshResult, InteractionCancelParams, InteractionKind, InteractionRequestParams,
+    InteractionRequestResult, JsonRpcErrorCode as Code, ModelTokenRefreshParams,
+    ModelTokenRefreshResult, SessionEndedParams, SessionEventDeltaParams, SessionEventResult,
 };
 use crate::rpc::{Inbound, Peer, Reply, close, decode};
 use crate::support::{is_valid_id, lock, timestamp_in};
@@ -58,6 +58,7 @@ pub(super) struct Requests {
     hub: Arc<Hub>,
     peer: Arc<Peer>,
     stage: Stage,
+    declared: Declared,
     request_bytes: Arc<Semaphore>,
     notification_bytes: Arc<Semaphore>,
 }
@@ -75,7 +76,8 @@ impl Requests {
     ) -> Self {
         let budget = || Arc::new(Semaphore::new(MAX_WAITING_BYTES as usize));
         let stage = Stage::New(on_register);
-        Self { hub, peer, stage, request_bytes: budget(), notification_bytes: budget() }
+        let declared = Declared::default();
+        Self { hub, peer, stage, declared, request_bytes: budget(), notification_bytes: budget() }
     }
 
     fn served(&mut self) -> Option<Arc<Served>> {
@@ -99,7 +101,7 @@ impl Requests {
     }
 
     fn register(&mut self, params: &str, reply: Reply) {
-        let params = match (&self.stage, decode(params)) {
+        let params: ExecutorRegisterParams = match (&self.stage, decode(params)) {
             (Stage::New(_), Ok(params)) => params,
             (Stage::New(_), Err(error)) => return reply.fail(&error),
             _ => return reply.fail(&Error::refused(Code::INVALID_REQUEST, "already registered")),
@@ -108,7 +110,8 @@ impl Requests {
         if let Stage::New(on_register) =
             std::mem::replace(&mut self.stage, Stage::Registering(registered))
         {
-            let _ = on_register.send((params, reply, on_registered));
+            lock(&self.declared).clone_from(&params.capabilities);
+            let _ = on_register.send((params, self.declared.clone(), reply, on_registered));
         }
     }
 }
@@ -185,6 +188,12 @@ impl Inbound for Requests {
     }
 
     fn notification(&mut self, method: &str, params: &str) {
+        if method == m::ExecutorCapabilitiesUpdate::NAME {
+            return match decode::<ExecutorCapabilitiesUpdateParams>(params) {
+                Ok(update) => *lock(&self.declared) = update.capabilities,
+                Err(error) => tracing::warn!(%error, "a capability update was dropped"),
+            };
+        }
         let Some(served) = self.served() else { return };
         let room = || reserve(&self.notification_bytes, params.len().max(NOTIFICATION_BYTES));
         match method {
@@ -194,14 +203,10 @@ impl Inbound for Requests {
                     delta.filter(|d| is_valid_id(&d.session_id)).zip(room())
                 {
                     run_in_order(async move {
-                        served.hub.relay(&served.connection.executor_id, delta).await;
+                        let caller = served.connection.caller(&delta.session_id);
+                        served.hub.relay(caller, delta).await;
                         drop(room);
                     });
-                }
-            }
-            m::ExecutorCapabilitiesUpdate::NAME => {
-                if let Ok(update) = decode::<ExecutorCapabilitiesUpdateParams>(params) {
-                    *lock(&served.connection.capabilities) = update.capabilities;
                 }
             }
             m::ExecutorClose::NAME => {

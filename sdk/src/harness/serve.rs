@@ -6,23 +6,19 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
-use tokio_tungstenite::tungstenite::handshake::machine::TryParse;
-use tokio_tungstenite::tungstenite::handshake::server::{
-    Request, Response, create_response, write_response,
-};
-use tokio_tungstenite::tungstenite::http::header::{
-    AUTHORIZATION, CONTENT_LENGTH, SEC_WEBSOCKET_PROTOCOL,
-};
-use tokio_tungstenite::tungstenite::http::{HeaderValue, StatusCode};
-use tokio_tungstenite::tungstenite::protocol::Role;
+use tungstenite::handshake::machine::TryParse;
+use tungstenite::handshake::server::{Request, Response, create_response, write_response};
+use tungstenite::http::header::{AUTHORIZATION, CONTENT_LENGTH, SEC_WEBSOCKET_PROTOCOL};
+use tungstenite::http::{HeaderValue, StatusCode};
 
 use super::hub::{Hub, stopped};
 use super::{Harness, Identity};
 use crate::link::BoxStream;
 use crate::protocol::methods::PROTOCOLS;
 use crate::protocol::types::{ChannelScope, ProtocolVersion};
-use crate::rpc::{Socket, socket_config};
+use crate::rpc::{Role, Socket};
 use crate::support::is_valid_id;
 use crate::{Error, ErrorKind, Link, Result};
 
@@ -30,6 +26,11 @@ pub(super) const UPGRADE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_UPGRADE_BYTES: usize = 16 << 10;
 /// The rest after a failed `accept`, which usually means that file descriptors ran out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Streams that have not got through the upgrade. Each holds a file descriptor, and the store
+/// needs those too.
+pub(super) const LOBBY_PLACES: usize = 128;
+/// How long a stream may keep its place without sending its request, while all are taken.
+const CROWDED_TIMEOUT: Duration = Duration::from_millis(500);
 const PAIR_BUFFER_BYTES: usize = 256 << 10;
 
 impl Harness {
@@ -81,8 +82,9 @@ impl Harness {
         let hub = self.0.clone();
         self.0.spawn(async move {
             loop {
+                let place = hub.lobby.clone().acquire_owned().await.ok();
                 match accept(&listener).await {
-                    Ok(stream) => drop(tokio::spawn(hub.clone().serve_stream(stream, None))),
+                    Ok(stream) => drop(tokio::spawn(hub.clone().serve_stream(stream, None, place))),
                     Err(error) => {
                         tracing::warn!(%error, "accept failed");
                         sleep(ACCEPT_PAUSE).await;
@@ -106,7 +108,8 @@ impl Harness {
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<()> {
         self.0.gate.require_a_way_in()?;
-        self.0.clone().serve_stream(Box::new(stream), None).await
+        let place = self.0.lobby.clone().acquire_owned().await.ok();
+        self.0.clone().serve_stream(Box::new(stream), None, place).await
     }
 
     /// A link inside this process, whose other end is taken to be `executor_id` with no token.
@@ -115,7 +118,7 @@ impl Harness {
         let (hub, identity) = (self.0.clone(), Identity::new(executor_id));
         Link::new(move || {
             let (ours, theirs) = tokio::io::duplex(PAIR_BUFFER_BYTES);
-            let serving = hub.clone().serve_stream(Box::new(ours), Some(identity.clone()));
+            let serving = hub.clone().serve_stream(Box::new(ours), Some(identity.clone()), None);
             async {
                 tokio::spawn(serving);
                 Ok(theirs)
@@ -135,11 +138,13 @@ impl Hub {
         self: Arc<Self>,
         mut stream: BoxStream,
         known: Option<Identity>,
+        place: Option<OwnedSemaphorePermit>,
     ) -> Result<()> {
-        if *self.is_stopped.borrow() {
+        if self.on_stop.is_cancelled() {
             return Err(stopped());
         }
         let upgraded = timeout(UPGRADE_TIMEOUT, Box::pin(self.upgrade(&mut stream, known))).await;
+        drop(place);
         let (admitted, unread) =
             upgraded.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
                 Error::new(ErrorKind::Refused, format!("the upgrade failed: {error}"))
@@ -157,8 +162,7 @@ impl Hub {
         identity: Identity,
         protocol: ProtocolVersion,
     ) {
-        let config = Some(socket_config(self.settings.max_frame_bytes));
-        let socket = Socket::from_partially_read(stream, unread, Role::Server, config).await;
+        let socket = Socket::new(stream, unread, Role::Server, self.settings.max_frame_bytes);
         self.serve_socket(socket, identity, protocol).await;
     }
 
@@ -169,8 +173,19 @@ impl Hub {
         known: Option<Identity>,
     ) -> io::Result<(Admitted, Vec<u8>)> {
         let mut bytes = Vec::with_capacity(1024);
+        let mut crowded_out = std::pin::pin!(async {
+            sleep(CROWDED_TIMEOUT).await;
+            while self.lobby.available_permits() > 0 {
+                sleep(CROWDED_TIMEOUT).await;
+            }
+        });
         let verdict = loop {
-            if stream.read_buf(&mut bytes).await? == 0 {
+            let count = tokio::select! {
+                biased;
+                count = stream.read_buf(&mut bytes) => count?,
+                () = &mut crowded_out => return Err(io::ErrorKind::TimedOut.into()),
+            };
+            if count == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             match Request::try_parse(&bytes) {
@@ -208,7 +223,7 @@ impl Hub {
             None => self.gate.admit(token.map_or("", |(_, token)| token.trim())).await,
         };
         let identity = match identity {
-            Ok(identity) if is_valid_id(&identity.executor_id) && !*self.is_stopped.borrow() => {
+            Ok(identity) if is_valid_id(&identity.executor_id) && !self.on_stop.is_cancelled() => {
                 identity
             }
             Err(error) if error.kind() == ErrorKind::Unauthorized => {

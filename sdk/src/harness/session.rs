@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::hub::Hub;
 use super::ledger::{Ledger, input_key};
 use super::{Executor, Record, Subscription};
+use crate::events::to_raw;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
     AgentInputBlockType, AgentTurnConfig, ContentBlock, InteractionOutcome,
@@ -23,6 +24,10 @@ use crate::{Error, ErrorKind, Result};
 /// For a turn that takes no more input and is about to end, or a connection about to return.
 const SEND_RETRY: Backoff =
     Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
+
+/// An executor that cannot read a large request may just drop the connection, each time.
+const LARGE_BYTES: usize = 1 << 20;
+const MAX_LOSSES_IF_LARGE: u32 = 3;
 
 /// A session, by its id. It holds no state of its own, so dropping it does nothing.
 ///
@@ -143,14 +148,17 @@ impl Session {
         // From the message's id, so that a repeat names the same turn.
         start.turn_id = format!("turn_{}", start.input_id);
         let give_up = Instant::now() + self.hub.settings.request_timeout;
-        let (mut in_doubt, mut failures) = (None, 0);
+        let (mut in_doubt, mut failures, mut losses) = (None, 0, 0);
         loop {
             let error = match Box::pin(self.send_once(&start)).await {
                 Ok(sent) => return Ok(sent),
                 Err(error) => error,
             };
             let is_passing = match error.kind() {
-                ErrorKind::OutcomeUnknown => in_doubt.insert(error.clone()).is_retryable(),
+                ErrorKind::OutcomeUnknown => {
+                    (in_doubt, losses) = (Some(error.clone()), losses + 1);
+                    losses < MAX_LOSSES_IF_LARGE || to_raw(&start).get().len() <= LARGE_BYTES
+                }
                 ErrorKind::Offline | ErrorKind::Storage => in_doubt.is_some(),
                 _ => {
                     in_doubt = None;
@@ -199,7 +207,7 @@ impl Session {
         };
         let mut start = start.clone();
         start.executor_session_ref = ledger.session_ref.as_deref().map(str::to_owned);
-        let result = executor.start(start, ledger.is_open(own_turn)).await;
+        let result = executor.start(start, true).await;
         // Nobody can answer a turn that has ended in the log, so it might never make room.
         if let (Err(error), Some(turn_id)) = (&result, &ledger.abandoned_turn)
             && error.code() == Some(Code::CONFLICT)
@@ -320,13 +328,19 @@ impl Session {
     }
 
     /// Ends the conversation, and says whether its executor had it. The log stays, and a later
-    /// message begins a new conversation in it.
+    /// message begins a new conversation in it. The agent's `close_session` is called also if it
+    /// has restarted since, and on the connected executors that the session has moved away from.
     ///
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn close(&self, reason: &str) -> Result<bool> {
-        let Ok(owner) = self.owner_in(&self.hub.ledger(&self.id).await?) else { return Ok(false) };
-        owner.close_agent_session(SessionCloseParams::new(reason, &*self.id)).await
+        let ledger = self.hub.ledger(&self.id).await?;
+        let Ok(owner) = self.owner_in(&ledger) else { return Ok(false) };
+        let params = SessionCloseParams::new(reason, &*self.id);
+        for executor_id in &ledger.earlier_owners {
+            Executor::new(&self.hub, executor_id).close_as_earlier_owner(&params);
+        }
+        owner.close_agent_session(params).await
     }
 }
 

@@ -1,16 +1,19 @@
 //! A session while this process uses it: its queue of steps, its cached ledger, its subscribers.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::sync::broadcast;
+use tokio::time::{Instant, sleep};
 
 use super::hub::{Hub, stopped};
-use super::ledger::{Draft, Ledger};
+use super::ledger::{Answers, Caller, Draft, Ledger, Question};
 use super::platform::Notice;
 use super::store::{Commit, Committed};
 use super::{Entry, Record};
+use crate::events::to_raw;
 use crate::protocol::types::SessionEventDeltaParams;
-use crate::support::lock;
+use crate::support::{Backoff, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// Sessions and executors share the store's ids.
@@ -20,6 +23,8 @@ const LIVE_CAPACITY: usize = 256;
 /// A larger entry or delta is not held for a slow subscriber.
 const MAX_LIVE_BYTES: usize = 128 << 10;
 const MAX_CONFLICTS: usize = 32;
+/// Above this, the inputs of unanswered starts are parked.
+const MAX_STATE_BYTES: usize = 2 << 10;
 
 #[derive(Clone)]
 pub(super) enum Live {
@@ -41,6 +46,10 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    fn parking_id(&self, turn_id: &str) -> String {
+        format!("input:{}:{}:{turn_id}", self.session_id.len(), self.session_id)
+    }
+
     pub(super) fn subscribe(&self) -> broadcast::Receiver<Live> {
         self.live.get_or_init(|| broadcast::Sender::new(LIVE_CAPACITY)).subscribe()
     }
@@ -108,14 +117,37 @@ impl Hub {
 
     /// Runs a step on the session's ledger, after all that were queued before it, and commits what
     /// it changed, also if it returns an error. It is run again whenever the store knew better.
-    pub(super) async fn transact<T>(
+    pub(super) fn transact<T>(
         &self,
         session_id: &str,
         step: impl FnMut(&mut Draft<'_>) -> Result<T>,
+    ) -> impl Future<Output = Result<T>> {
+        self.transact_within(Duration::ZERO, session_id, step)
+    }
+
+    /// As [`Self::transact`]. While the store fails, it tries again for `patience`, and keeps its
+    /// place in the queue, so that nothing overtakes it in the log.
+    pub(super) async fn transact_within<T>(
+        &self,
+        patience: Duration,
+        session_id: &str,
+        mut step: impl FnMut(&mut Draft<'_>) -> Result<T>,
     ) -> Result<T> {
         let slot = self.slot(session_id);
+        let give_up = (!patience.is_zero()).then(|| Instant::now() + patience);
         let mut cached = slot.cached.lock().await;
-        let outcome = self.commit_step(&slot, &mut cached, step).await;
+        let mut failures = 0;
+        let outcome = loop {
+            match self.commit_step(&slot, &mut cached, &mut step).await {
+                Err(error)
+                    if error.is_retryable() && give_up.is_some_and(|at| Instant::now() < at) =>
+                {
+                    Box::pin(sleep(Backoff::RETRY.delay(failures))).await;
+                    failures += 1;
+                }
+                outcome => break outcome,
+            }
+        };
         let is_at_rest = cached.as_ref().is_none_or(|(_, ledger)| ledger.holder().is_none());
         drop(cached);
         if is_at_rest {
@@ -130,9 +162,9 @@ impl Hub {
         cached: &mut Option<(u64, Ledger)>,
         mut step: impl FnMut(&mut Draft<'_>) -> Result<T>,
     ) -> Result<T> {
-        let mut known_keys = Vec::new();
+        let mut answers = Answers::default();
         for _ in 0..MAX_CONFLICTS {
-            if *self.is_stopped.borrow() {
+            if self.on_stop.is_cancelled() {
                 return Err(stopped());
             }
             // Taken, so that a failure or a drop leaves nothing doubtful in the cache.
@@ -140,9 +172,17 @@ impl Hub {
                 Some(cached) => (false, cached),
                 None => (true, Box::pin(self.load(slot)).await?),
             };
-            let mut draft = Draft::new(&slot.session_id, ledger.clone(), &known_keys);
-            let outcome = step(&mut draft);
-            let Draft { ledger: changed, entries, records, .. } = draft;
+            // That a key is missing held for the last version only.
+            answers.positions.retain(|(_, position)| position.is_some());
+            let (outcome, mut changed, entries, records) = loop {
+                let mut draft = Draft::new(&slot.session_id, ledger.clone(), &answers);
+                let outcome = step(&mut draft);
+                let Draft { ledger, entries, records, questions, .. } = draft;
+                if questions.is_empty() {
+                    break (outcome, ledger, entries, records);
+                }
+                Box::pin(self.look_up(slot, questions, &mut answers)).await?;
+            };
             if changed == ledger {
                 // With no commit to check it, an answer from the cache could be out of date.
                 if is_fresh {
@@ -153,6 +193,13 @@ impl Hub {
             }
             let mut state = Vec::with_capacity(256);
             let _ = serde_json::to_writer(&mut state, &changed);
+            if state.len() > MAX_STATE_BYTES {
+                for input in changed.park_inputs(&ledger) {
+                    let (id, json) = (slot.parking_id(&input.turn_id), to_raw(&input).to_string());
+                    Box::pin(self.overwrite(&id, json)).await?;
+                    state = to_raw(&changed).to_string().into();
+                }
+            }
             let size: usize = entries.iter().map(|entry| entry.json.len()).sum();
             // A conflict from the cache is first put down to the version.
             let keys = entries.iter().filter(|_| is_fresh).filter_map(|entry| entry.key.clone());
@@ -167,20 +214,49 @@ impl Hub {
             let committed = self.ask_store(self.platform.commit(commit)).await;
             // A commit that failed may have happened.
             if committed.inspect_err(|_| slot.publish(|| Live::Grown))? == Committed::Done {
-                *cached = Some((version + 1, changed));
                 self.announce(slot, ledger.next_position, records, size);
+                for turn_id in ledger.parked().filter(|id| !changed.is_starting(id)) {
+                    let _ =
+                        Box::pin(self.overwrite(&slot.parking_id(turn_id), "null".into())).await;
+                }
+                *cached = Some((version + 1, changed));
                 return outcome;
             }
-            for key in keys {
-                if Box::pin(self.ask_store(self.platform.find(&slot.store_id, &key)))
-                    .await?
-                    .is_some()
-                {
-                    known_keys.push(key);
+            let questions = keys.into_iter().map(Question::PositionOfKey).collect();
+            Box::pin(self.look_up(slot, questions, &mut answers)).await?;
+        }
+        Err(Error::new(ErrorKind::Storage, "the session keeps changing in another process"))
+    }
+
+    async fn look_up(
+        &self,
+        slot: &Slot,
+        asked: Vec<Question>,
+        answers: &mut Answers,
+    ) -> Result<()> {
+        for question in asked {
+            match question {
+                Question::PositionOfKey(key) => {
+                    let position = self.ask_store(self.platform.find(&slot.store_id, &key)).await?;
+                    answers.positions.push((key, position));
+                }
+                Question::ParkedInputOfTurn(turn_id) => {
+                    let id = slot.parking_id(&turn_id);
+                    let parked = self.ask_store(self.platform.load(&id)).await?;
+                    let input = parked.and_then(|parked| serde_json::from_str(&parked.state).ok());
+                    answers.inputs.push((turn_id, input));
                 }
             }
         }
-        Err(Error::new(ErrorKind::Storage, "the session keeps changing in another process"))
+        Ok(())
+    }
+
+    /// Sets a record that has no log. Whoever writes it at the same time writes the same.
+    pub(super) async fn overwrite(&self, id: &str, state: String) -> Result<()> {
+        let stored = self.ask_store(self.platform.load(id)).await?;
+        let version = stored.map_or(0, |stored| stored.version) + 1;
+        let commit = Commit { id: id.into(), version, state, holder: None, entries: Vec::new() };
+        self.ask_store(self.platform.commit(commit)).await.map(drop)
     }
 
     fn announce(&self, slot: &Slot, first_position: u64, records: Vec<Record>, size: usize) {
@@ -191,14 +267,13 @@ impl Hub {
         }
     }
 
-    /// Passes a delta on, in its place among the entries, if its turn is `executor_id`'s and open.
-    pub(super) async fn relay(&self, executor_id: &str, delta: SessionEventDeltaParams) {
+    /// Passes a delta on, in its place among the entries, if the ledger expects it.
+    pub(super) async fn relay(&self, caller: Caller<'_>, delta: SessionEventDeltaParams) {
         let slot = self.slot(&delta.session_id);
         let mut cached = slot.cached.lock().await;
         let position = |cached: &Option<(u64, Ledger)>| {
             let (_, ledger) = cached.as_ref()?;
-            let is_theirs = ledger.owner.as_deref() == Some(executor_id);
-            (is_theirs && ledger.is_open(&delta.turn_id)).then_some(ledger.next_position)
+            ledger.expects_delta(caller, &delta.turn_id).then_some(ledger.next_position)
         };
         if position(&cached).is_none() {
             *cached = Box::pin(self.load(&slot)).await.ok();

@@ -2,41 +2,32 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt};
-use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, Sleep, sleep, timeout};
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::protocol::frame::Frame as SocketFrame;
-use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
-use tokio_tungstenite::tungstenite::protocol::{CloseFrame, WebSocketConfig};
-use tokio_tungstenite::tungstenite::{Error as SocketError, Message};
 
+use super::close::{self, Closed};
 use super::frame::{self, Frame};
-use super::{Closed, Failure, Peer, Reply, close};
-use crate::link::BoxStream;
+use super::peer::{Failure, Peer, Reply};
+use super::socket::Socket;
+use crate::error::{Error, ErrorKind};
 use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
-use crate::{Error, ErrorKind};
-
-pub(crate) type Socket = WebSocketStream<BoxStream>;
 
 /// Reads between two writes. Fewer cost more system calls; more leave the peer idle while it could
 /// start on the first answers.
-const FRAMES_PER_POLL: usize = 8;
+const STEPS_PER_POLL: usize = 10;
 /// How long a closed socket may take, in the background, to hand over its last frames.
 const LINGER: Duration = Duration::from_secs(1);
-
-pub(crate) fn socket_config(max_frame_bytes: usize) -> WebSocketConfig {
-    WebSocketConfig::default()
-        // The default of 128 KiB is cleared before every read, and kept by every connection.
-        .read_buffer_size(16 << 10)
-        .max_frame_size(Some(max_frame_bytes))
-        .max_message_size(Some(max_frame_bytes))
-}
+/// The slowest crossing of a frame that stops the timeouts altogether, about 4 kB/s.
+const USEFUL_TIME_PER_BYTE: Duration = Duration::from_micros(250);
+/// A process that was paused meets its timers before the input that came meanwhile.
+const SECOND_LOOK: Duration = Duration::from_millis(20);
+/// How many times the largest frame a message may take in memory, once parsed.
+const MAX_GROWTH: usize = 4;
 
 /// What an end does with its peer's calls. It must not block.
 pub(crate) trait Inbound: Send {
@@ -65,9 +56,13 @@ struct Driver<I> {
     peer: Arc<Peer>,
     inbound: I,
     unwritten: VecDeque<Vec<u8>>,
-    needs_flush: bool,
-    write_failed: bool,
+    is_write_blocked: bool,
+    has_write_failed: bool,
+    max_silence: Option<Duration>,
     last_heard: Instant,
+    /// When the frame that is going in or out last moved.
+    crossing_since: Option<Instant>,
+    is_second_look: bool,
 }
 
 /// Serves the connection until it closes, or has been silent for `max_silence`. Every request is
@@ -84,12 +79,15 @@ pub(crate) async fn drive<I: Inbound>(
         peer,
         inbound,
         unwritten: VecDeque::new(),
-        needs_flush: false,
-        write_failed: false,
+        is_write_blocked: false,
+        has_write_failed: false,
+        max_silence,
         last_heard: Instant::now(),
+        crossing_since: None,
+        is_second_look: true,
     };
     let mut alarm = pin!(sleep(Duration::ZERO));
-    poll_fn(|cx| driver.poll(cx, alarm.as_mut(), max_silence)).await;
+    poll_fn(|cx| driver.poll(cx, alarm.as_mut())).await;
     async move {
         let _ = timeout(LINGER, driver.hang_up()).await;
     }
@@ -105,131 +103,137 @@ impl Drop for FailOnDrop {
 }
 
 impl<I: Inbound> Driver<I> {
-    fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut alarm: Pin<&mut Sleep>,
-        max_silence: Option<Duration>,
-    ) -> Poll<()> {
+    fn poll(&mut self, cx: &mut Context<'_>, mut alarm: Pin<&mut Sleep>) -> Poll<()> {
         if !self.peer.unpark() {
             return Poll::Ready(());
         }
-        self.read(cx);
+        let was_amid_message = self.socket.is_amid_message();
+        let (mut read, mut written) = (0, 0);
+        if let Err(closed) = self.read(cx, &mut read) {
+            self.peer.mark_closed(closed);
+        }
+        // Reading goes on after a failed write: the peer's close code may still be there.
+        let flushed =
+            if self.has_write_failed { Poll::Pending } else { self.poll_write(cx, &mut written) };
+        self.has_write_failed |= matches!(flushed, Poll::Ready(Err(_)));
+        let was_blocked = std::mem::replace(&mut self.is_write_blocked, flushed.is_pending());
+        self.note_crossing(
+            read * usize::from(was_amid_message) + written * usize::from(was_blocked),
+        );
+
+        let silent_at = self.max_silence.map(|limit| self.last_heard + limit);
         if alarm.is_elapsed() {
-            self.peer.time_out_overdue();
-            if max_silence.is_some_and(|limit| self.last_heard.elapsed() >= limit) {
-                self.peer.close(close::GOING_AWAY, super::peer::SILENT);
+            if self.is_second_look && alarm.deadline().elapsed() < Duration::from_secs(1) {
+                self.peer.time_out_overdue(silent_at);
+                self.is_second_look = false;
+            } else {
+                alarm.as_mut().reset(Instant::now() + SECOND_LOOK);
+                self.is_second_look = true;
             }
         }
-        let written = if self.write_failed { Poll::Pending } else { self.poll_write(cx) };
-        // Reading goes on after a failed write: the peer's close code may still be there.
-        self.write_failed |= matches!(written, Poll::Ready(Err(_)));
-        let next_timeout = self.peer.park(cx.waker(), written.is_ready());
-        let silent_at = max_silence.map(|limit| self.last_heard + limit);
-        if let Some(due) = next_timeout.into_iter().chain(silent_at).min() {
-            // An early alarm is left to ring, which is cheaper than moving it for each request.
-            if alarm.is_elapsed() || due < alarm.deadline() {
-                alarm.as_mut().reset(due);
-            }
-            if alarm.poll(cx).is_ready() {
-                cx.waker().wake_by_ref();
-            }
+        let due = self.peer.park(cx.waker(), flushed.is_ready(), silent_at);
+        // An early alarm is left to ring, which is cheaper than moving it for each request.
+        if let Some(due) = due.filter(|_| !self.is_second_look)
+            && (alarm.is_elapsed() || due < alarm.deadline())
+        {
+            alarm.as_mut().reset(due);
+        }
+        if (due.is_some() || self.is_second_look) && alarm.poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
         }
         Poll::Pending
     }
 
-    fn read(&mut self, cx: &mut Context<'_>) {
-        for count in 0..FRAMES_PER_POLL {
-            let Poll::Ready(message) = self.socket.poll_next_unpin(cx) else { return };
-            if count == 0 {
-                self.last_heard = Instant::now();
-            }
-            let (code, reason, by_us) = match message {
-                Some(Ok(Message::Text(text))) => {
-                    self.receive(&text);
-                    continue;
-                }
-                Some(Ok(Message::Close(Some(end)))) => {
-                    (end.code.into(), end.reason.to_string(), false)
-                }
-                Some(Ok(Message::Close(None))) => (close::NORMAL, String::new(), false),
-                Some(Ok(_)) => continue,
-                Some(Err(SocketError::Capacity(limit))) => {
-                    (close::TOO_BIG, limit.to_string(), true)
-                }
-                Some(Err(SocketError::Utf8(_))) => {
-                    (close::POLICY, "text is not UTF-8".into(), true)
-                }
-                Some(Err(error)) => (close::LOST, error.to_string(), false),
-                None => (close::LOST, "the stream ended".into(), false),
-            };
-            return self.peer.mark_closed(Closed { code, reason, by_us });
+    /// Stops the timeouts for as long as `bytes` of an unfinished frame may usefully have taken.
+    fn note_crossing(&mut self, bytes: usize) {
+        if let Some(since) = self.crossing_since.take_if(|_| bytes > 0) {
+            let useful = USEFUL_TIME_PER_BYTE * u32::try_from(bytes).unwrap_or(u32::MAX);
+            let time = since.elapsed().min(useful);
+            self.peer.stop_clock_for(time);
+            self.last_heard = (self.last_heard + time).min(Instant::now());
         }
-        cx.waker().wake_by_ref();
+        let is_crossing = self.is_write_blocked || self.socket.is_amid_message();
+        self.crossing_since = is_crossing.then(|| self.crossing_since.unwrap_or_else(Instant::now));
     }
 
-    fn receive(&mut self, text: &str) {
-        let text = frame::mend_surrogates(text);
-        if let Some((id, method, params)) = frame::split_request(&text)
-            && self.inbound.unread_request(method, params, || Reply::new(&self.peer, id))
-        {
-            return;
-        }
-        match frame::parse(&text, self.peer.id_prefix) {
-            Frame::Call { id: Some(id), method, params } => {
-                self.inbound.request(&method, params, Reply::new(&self.peer, id));
-            }
-            Frame::Call { id: None, method, params } => self.inbound.notification(&method, params),
-            Frame::Result { id, result } => self.peer.resolve(id, Ok(result)),
-            Frame::Error { id, error } => {
-                self.peer.resolve(id, Err(Failure::Refused(read_error(error))));
-            }
-            Frame::Invalid { id, code } => {
-                tracing::debug!(code = code.get(), "the peer sent a frame that is no message");
-                if I::ANSWERS_JUNK || id.len() > 2 {
-                    let rule = "expected one JSON object with a string id and object params";
-                    self.peer.answer(frame::error(id, &JsonRpcError::new(code, rule)));
+    fn read(&mut self, cx: &mut Context<'_>, bytes: &mut usize) -> Result<(), Closed> {
+        let max_weight = self.socket.max_message_bytes().saturating_mul(MAX_GROWTH).max(64 << 20);
+        let mut has_heard = false;
+        for _ in 0..STEPS_PER_POLL {
+            if let Some(text) = self.socket.next_text()? {
+                receive(&self.peer, &mut self.inbound, &text, max_weight);
+                if !std::mem::replace(&mut has_heard, true) && self.max_silence.is_some() {
+                    self.last_heard = Instant::now();
                 }
+                continue;
             }
-            Frame::Ignored => {}
+            let Poll::Ready(count) = self.socket.poll_read(cx)? else { return Ok(()) };
+            *bytes += count;
         }
+        cx.waker().wake_by_ref();
+        Ok(())
     }
 
     /// Writes all that is queued with one flush, so a batch forms without waiting for one.
-    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), SocketError>> {
+    fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &mut usize) -> Poll<io::Result<()>> {
         self.peer.take_frames(&mut self.unwritten);
-        while !self.unwritten.is_empty() {
-            ready!(self.socket.poll_ready_unpin(cx))?;
-            if let Some(text) = self.unwritten.pop_front() {
-                // serde_json wrote it, so it need not be checked for UTF-8 again.
-                let frame = SocketFrame::message(text, OpCode::Data(Data::Text), true);
-                self.socket.start_send_unpin(Message::Frame(frame))?;
-                self.needs_flush = true;
+        loop {
+            while !self.socket.is_full()
+                && let Some(text) = self.unwritten.pop_front()
+            {
+                self.socket.push_text(&text);
+            }
+            ready!(self.socket.poll_flush(cx, bytes))?;
+            if self.unwritten.is_empty() {
+                return Poll::Ready(Ok(()));
             }
         }
-        if self.needs_flush {
-            ready!(self.socket.poll_flush_unpin(cx))?;
-            self.needs_flush = false;
-        }
-        Poll::Ready(Ok(()))
     }
 
-    async fn hang_up(mut self) -> Result<(), SocketError> {
-        match self.peer.how_closed() {
-            Some(Closed { code, reason, by_us: true }) => {
-                // Once for the batch in hand, and once for what was queued behind it.
-                poll_fn(|cx| self.poll_write(cx)).await?;
-                poll_fn(|cx| self.poll_write(cx)).await?;
-                let end = CloseFrame { code: code.into(), reason: reason.into() };
-                self.socket.send(Message::Close(Some(end))).await?;
-            }
-            _ => self.socket.flush().await?,
+    async fn hang_up(mut self) -> io::Result<()> {
+        let Some(Closed { code, reason, is_by_us }) = self.peer.how_closed() else { return Ok(()) };
+        if is_by_us {
+            // Once for the batch in hand, and once for what was queued behind it.
+            poll_fn(|cx| self.poll_write(cx, &mut 0)).await?;
+            poll_fn(|cx| self.poll_write(cx, &mut 0)).await?;
         }
-        // Closing with unread input resets the stream, which can destroy the close frame.
-        let stream = self.socket.get_mut();
-        stream.shutdown().await?;
-        tokio::io::copy(stream, &mut tokio::io::sink()).await?;
-        Ok(())
+        self.socket.close(code, if is_by_us { &reason } else { "" }).await
+    }
+}
+
+fn receive<I: Inbound>(peer: &Arc<Peer>, inbound: &mut I, text: &str, max_weight: usize) {
+    let text = frame::mend_surrogates(text);
+    let is_heavy = frame::outweighs(&text, max_weight);
+    if !is_heavy
+        && let Some((id, method, params)) = frame::split_request(&text)
+        && inbound.unread_request(method, params, || Reply::new(peer, id))
+    {
+        return;
+    }
+    let too_heavy = || Error::too_large("the message has too many JSON values");
+    match frame::parse(&text, peer.id_prefix()) {
+        Frame::Call { id: Some(id), .. } if is_heavy => Reply::new(peer, id).fail(&too_heavy()),
+        Frame::Call { id: Some(id), method, params } => {
+            inbound.request(&method, params, Reply::new(peer, id));
+        }
+        Frame::Call { id: None, .. } if is_heavy => {
+            tracing::warn!(error = %too_heavy(), "a notification was dropped");
+        }
+        Frame::Call { id: None, method, params } => inbound.notification(&method, params),
+        Frame::Result { id, .. } | Frame::Error { id, .. } if is_heavy => {
+            let error = Error::new(ErrorKind::Protocol, too_heavy());
+            peer.resolve(id, Err(Failure::Refused(error)));
+        }
+        Frame::Result { id, result } => peer.resolve(id, Ok(result)),
+        Frame::Error { id, error } => peer.resolve(id, Err(Failure::Refused(read_error(error)))),
+        Frame::Invalid { id, code } => {
+            tracing::debug!(code = code.get(), "the peer sent a frame that is no message");
+            if I::ANSWERS_JUNK || id.len() > 2 {
+                let rule = "expected one JSON object with a string id and object params";
+                peer.send_one_way(frame::error(id, &JsonRpcError::new(code, rule)));
+            }
+        }
+        Frame::Ignored => {}
     }
 }
 

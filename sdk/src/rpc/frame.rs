@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::error::{Error, Result};
 use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
-use crate::{Error, Result};
 
 /// Ids are kept until their request is answered, and sent back.
 const MAX_REQUEST_ID_BYTES: usize = 1024;
@@ -110,6 +110,35 @@ pub(super) fn mend_surrogates(text: &str) -> Cow<'_, str> {
     mended
 }
 
+/// Whether the values of `json` would take more than `limit` bytes once parsed, besides their text.
+/// A small object grows to seventy times its length.
+pub(super) fn outweighs(json: &str, limit: usize) -> bool {
+    const OBJECT_BYTES: usize = 640;
+    const VALUE_BYTES: usize = 64;
+    if json.len() < limit / OBJECT_BYTES {
+        return false;
+    }
+    let (mut bytes, mut weight) = (json.as_bytes(), 0);
+    while let Some((byte, rest)) = bytes.split_first().filter(|_| weight <= limit) {
+        bytes = rest;
+        match byte {
+            b'{' => weight += OBJECT_BYTES,
+            b'[' | b',' => weight += VALUE_BYTES,
+            b'"' => {
+                while let Some(at) = memchr::memchr2(b'"', b'\\', bytes) {
+                    let is_escape = bytes[at] == b'\\';
+                    bytes = bytes.get(at + 1 + usize::from(is_escape)..).unwrap_or_default();
+                    if !is_escape {
+                        break;
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    weight > limit
+}
+
 const OPENING: &str = r#"{"jsonrpc":"2.0","#;
 
 fn write(head: &[&str], body: &(impl Serialize + ?Sized), size_hint: usize) -> Vec<u8> {
@@ -182,6 +211,13 @@ mod tests {
             assert_eq!(parse(text, "req_"), Frame::Invalid { id, code }, "{text}");
         }
         assert_eq!(parse(r#"{"id":"other_1","result":{}}"#, "req_"), Frame::Ignored);
+    }
+
+    #[test]
+    fn values_weigh_and_text_that_looks_like_them_does_not() {
+        let objects = format!("[{}{{}}]", r#"{"a":"\\"},"#.repeat(1000));
+        assert!(outweighs(&objects, 700_000) && !outweighs(&objects, 710_000));
+        assert!(!outweighs(&serde_json::to_string(&objects).unwrap(), 1000));
     }
 
     #[test]

@@ -7,35 +7,33 @@ use std::task::Waker;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::{close, frame};
+use super::close::{self, Closed};
+use super::flight::{Flight, Lane};
+use super::frame;
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{Kind, Method};
 use crate::protocol::types::JsonRpcErrorCode as Code;
 use crate::support::lock;
-use crate::{Error, ErrorKind, Result};
 
-/// Unwritten notifications beyond this are dropped.
-const MAX_NOTIFICATION_BYTES: usize = 4 << 20;
-/// A peer that keeps asking while this much of its answers is unread loses its connection.
-const MAX_ANSWER_BYTES: usize = 32 << 20;
+/// Behind this much that is unwritten, a notification that may be dropped is.
+const MAX_BACKLOG_BYTES: usize = 4 << 20;
+/// A peer that leaves this much of answers and notifications unread loses its connection.
+const MAX_ONE_WAY_BYTES: usize = 32 << 20;
 
-pub(super) const SILENT: &str = "silent for a whole lease";
-
-/// How a connection ended.
-#[derive(Clone, Debug)]
-pub(crate) struct Closed {
-    pub(crate) code: u16,
-    pub(crate) reason: String,
-    pub(crate) by_us: bool,
-}
+/// For the whole process, since a harness may tell repeats by id. All ids have one length.
+static NEXT_ID: AtomicU64 = AtomicU64::new(1_000_000_000);
 
 /// Why a request has no result.
 pub(crate) enum Failure {
     Refused(Error),
     TimedOut,
     NotSent,
+    /// It got no place in flight.
+    Crowded,
     /// The connection ended under it. If a frame's size was the cause, it was the largest's.
     Lost {
         was_largest: bool,
@@ -49,6 +47,12 @@ impl From<Failure> for Error {
             Failure::Refused(error) => error,
             Failure::TimedOut => Self::new(ErrorKind::OutcomeUnknown, "no answer came in time"),
             Failure::NotSent => Self::new(ErrorKind::Offline, "the connection is closed"),
+            Failure::Crowded => {
+                Self::new(ErrorKind::Offline, "the call was not sent: too many others are waiting")
+            }
+            Failure::Lost { was_largest: true, too_big: true } => {
+                Self::too_large("the request is larger than the peer reads")
+            }
             Failure::Lost { .. } => {
                 Self::new(ErrorKind::OutcomeUnknown, "the connection ended before the answer")
             }
@@ -59,95 +63,78 @@ impl From<Failure> for Error {
 /// Runs on the connection's task, in wire order, with no lock of the peer held.
 type OnAnswer = Box<dyn FnOnce(Result<&str, Failure>) + Send>;
 
-struct Sent {
-    id: u64,
-    deadline: Instant,
-    size: usize,
-    holds_slot: bool,
-    on_answer: OnAnswer,
-}
-
-#[derive(Default)]
 struct Queues {
     frames: VecDeque<Vec<u8>>,
-    notification_bytes: usize,
-    answer_bytes: usize,
+    one_way_bytes: usize,
     largest_one_way: usize,
-    /// In the order sent, which is that of their deadlines.
-    sent: VecDeque<Sent>,
-    /// First come, first served, which shares the slots fairly among sessions.
-    awaiting_slot: VecDeque<(u64, Vec<u8>, OnAnswer)>,
-    slots: usize,
-    slots_taken: usize,
-    is_closed: bool,
+    flight: Flight<OnAnswer>,
+    /// How long the link's clock has stood still, while large frames were crossing.
+    clock_lag: Duration,
+    closed: Option<Closed>,
     parked_driver: Option<Waker>,
 }
 
+impl Queues {
+    fn now(&self) -> std::time::Instant {
+        (Instant::now() - self.clock_lag).into_std()
+    }
+
+    fn fill_free_places(&mut self) {
+        let lag = self.clock_lag;
+        while let Some(frame) = self.flight.next_to_send(|| (Instant::now() - lag).into_std()) {
+            self.frames.push_back(frame);
+        }
+    }
+}
+
 pub(crate) struct Peer {
-    pub(super) id_prefix: &'static str,
-    timeout: Duration,
-    next_id: AtomicU64,
+    id_prefix: &'static str,
     unanswered: AtomicUsize,
     queues: Mutex<Queues>,
-    closed: watch::Sender<Option<Closed>>,
+    on_close: CancellationToken,
 }
 
 impl Peer {
-    pub(crate) fn new(id_prefix: &'static str, timeout: Duration, slots: usize) -> Arc<Self> {
-        Arc::new(Self {
-            id_prefix,
-            timeout,
-            next_id: AtomicU64::new(1),
-            unanswered: AtomicUsize::new(0),
-            queues: Mutex::new(Queues { slots, ..Queues::default() }),
-            closed: watch::Sender::new(None),
-        })
+    pub(crate) fn new(id_prefix: &'static str, timeout: Duration, places: usize) -> Arc<Self> {
+        let queues = Mutex::new(Queues {
+            frames: VecDeque::new(),
+            one_way_bytes: 0,
+            largest_one_way: 0,
+            flight: Flight::new(timeout, places),
+            clock_lag: Duration::ZERO,
+            closed: None,
+            parked_driver: None,
+        });
+        Arc::new(Self { id_prefix, unanswered: 0.into(), queues, on_close: Default::default() })
     }
 
-    pub(crate) fn set_slots(&self, slots: usize) {
-        lock(&self.queues).slots = slots;
+    pub(super) fn id_prefix(&self) -> &'static str {
+        self.id_prefix
     }
 
-    /// Queues a request, and says whether the connection took it. If not, `on_answer` never runs.
+    pub(crate) fn set_places(&self, places: usize) {
+        lock(&self.queues).flight.set_places(places);
+    }
+
+    /// Queues a request. If the connection does not take it, this gives `on_answer` back.
     pub(crate) fn request(
         &self,
-        method: &str,
+        (method, lane): (&str, Lane),
         params: &impl Serialize,
         size_hint: usize,
-        on_answer: impl FnOnce(Result<&str, Failure>) + Send + 'static,
-    ) -> bool {
-        self.submit(method, params, size_hint, true, Box::new(on_answer)).is_ok()
-    }
-
-    fn submit(
-        &self,
-        method: &str,
-        params: &impl Serialize,
-        size_hint: usize,
-        needs_slot: bool,
         on_answer: OnAnswer,
-    ) -> Result<(), OnAnswer> {
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+    ) -> Result<(), (OnAnswer, Failure)> {
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let frame = frame::request((self.id_prefix, id), method, params, size_hint);
         let mut queues = lock(&self.queues);
-        if queues.is_closed {
-            return Err(on_answer);
+        if queues.closed.is_some() {
+            return Err((on_answer, Failure::NotSent));
         }
-        if needs_slot && queues.slots_taken >= queues.slots {
-            queues.awaiting_slot.push_back((id, frame, on_answer));
-        } else {
-            self.send(&mut queues, (id, frame, on_answer), needs_slot);
-            wake(queues);
-        }
+        let now = queues.now();
+        let submitted = queues.flight.submit((id, frame), lane, on_answer, now);
+        queues.frames.extend(submitted.map_err(|on_answer| (on_answer, Failure::Crowded))?);
+        wake(queues);
         Ok(())
-    }
-
-    fn send(&self, queues: &mut Queues, request: (u64, Vec<u8>, OnAnswer), holds_slot: bool) {
-        let (id, frame, on_answer) = request;
-        let deadline = Instant::now() + self.timeout;
-        queues.sent.push_back(Sent { id, deadline, size: frame.len(), holds_slot, on_answer });
-        queues.slots_taken += usize::from(holds_slot);
-        queues.frames.push_back(frame);
     }
 
     /// Sends `M` now, in order. The future only waits for the answer.
@@ -155,21 +142,21 @@ impl Peer {
         &self,
         params: &M::Params,
     ) -> impl Future<Output = Result<M::Result>> + use<M> {
-        self.call_then::<M, _>(params, true, |result| result)
+        self.call_then::<M, _>(params, Lane::Call, |result| result)
     }
 
     /// As [`Self::call`]. `then` sees the answer before the next frame is read.
     pub(crate) fn call_then<M: Method, F>(
         &self,
         params: &M::Params,
-        needs_slot: bool,
+        lane: Lane,
         then: F,
     ) -> impl Future<Output = Result<M::Result>> + use<M, F>
     where
         F: FnOnce(Result<M::Result>) -> Result<M::Result> + Send + 'static,
     {
         let (sender, answer) = oneshot::channel();
-        self.call_with::<M>(params, needs_slot, move |answer| drop(sender.send(then(answer))));
+        self.call_with::<M>(params, lane, move |answer| drop(sender.send(then(answer))));
         async { answer.await.unwrap_or_else(|_| Err(Failure::NotSent.into())) }
     }
 
@@ -177,66 +164,64 @@ impl Peer {
     pub(crate) fn call_with<M: Method>(
         &self,
         params: &M::Params,
-        needs_slot: bool,
+        lane: Lane,
         on_answer: impl FnOnce(Result<M::Result>) + Send + 'static,
     ) {
         let on_answer = move |answer: Result<&str, Failure>| {
             on_answer(answer.map_err(Error::from).and_then(read_result::<M>));
         };
         if M::INFO.kind != Kind::Request {
-            on_answer(self.notify(M::NAME, params).then_some("null").ok_or(Failure::NotSent));
-        } else if let Err(unsent) = self.submit(M::NAME, params, 0, needs_slot, Box::new(on_answer))
+            on_answer(self.try_notify::<M>(params).then_some("null").ok_or(Failure::NotSent));
+        } else if let Err((unsent, why)) =
+            self.request((M::NAME, lane), params, 0, Box::new(on_answer))
         {
-            unsent(Err(Failure::NotSent));
+            unsent(Err(why));
         }
     }
 
-    /// Queues a notification, unless the connection is closed or far behind.
-    pub(crate) fn notify(&self, method: &str, params: &impl Serialize) -> bool {
-        let frame = frame::notification(method, params);
+    /// Queues a notification, and says whether the connection is still open.
+    pub(crate) fn notify<M: Method>(&self, params: &M::Params) -> bool {
+        self.send_one_way(frame::notification(M::NAME, params))
+    }
+
+    /// As [`Self::notify`], but it drops the notification if the connection is far behind.
+    pub(crate) fn try_notify<M: Method>(&self, params: &M::Params) -> bool {
+        let has_room = lock(&self.queues).one_way_bytes <= MAX_BACKLOG_BYTES;
+        has_room && self.notify::<M>(params)
+    }
+
+    pub(super) fn send_one_way(&self, frame: Vec<u8>) -> bool {
         let mut queues = lock(&self.queues);
-        if queues.is_closed || queues.notification_bytes > MAX_NOTIFICATION_BYTES {
+        if queues.closed.is_some() || queues.one_way_bytes > MAX_ONE_WAY_BYTES {
+            drop(queues);
+            self.close(close::POLICY, "what was sent is not being read");
             return false;
         }
-        queues.notification_bytes += frame.len();
-        push_one_way(queues, frame);
+        queues.one_way_bytes += frame.capacity();
+        queues.largest_one_way = queues.largest_one_way.max(frame.len());
+        queues.frames.push_back(frame);
+        wake(queues);
         true
-    }
-
-    pub(super) fn answer(&self, frame: Vec<u8>) {
-        let mut queues = lock(&self.queues);
-        if queues.answer_bytes > MAX_ANSWER_BYTES {
-            drop(queues);
-            self.close(close::POLICY, "answers are not being read");
-        } else if !queues.is_closed {
-            queues.answer_bytes += frame.capacity();
-            push_one_way(queues, frame);
-        }
     }
 
     /// Writes what is queued, then closes. The first cause counts.
     pub(crate) fn close(&self, code: u16, reason: &str) {
-        self.mark_closed(Closed { code, reason: reason.to_owned(), by_us: true });
+        self.mark_closed(Closed::by_us(code, reason));
     }
 
     pub(super) fn mark_closed(&self, closed: Closed) {
         let mut queues = lock(&self.queues);
-        if !std::mem::replace(&mut queues.is_closed, true) {
-            self.closed.send_replace(Some(closed));
-            wake(queues);
-        }
+        queues.closed.get_or_insert(closed);
+        wake(queues);
+        self.on_close.cancel();
     }
 
     pub(crate) fn how_closed(&self) -> Option<Closed> {
-        self.closed.borrow().clone()
-    }
-
-    pub(crate) fn fell_silent(&self) -> bool {
-        self.how_closed().is_some_and(|closed| closed.by_us && closed.reason == SILENT)
+        lock(&self.queues).closed.clone()
     }
 
     pub(crate) async fn closed(&self) {
-        let _ = self.closed.subscribe().wait_for(Option::is_some).await;
+        self.on_close.cancelled().await;
     }
 
     /// How many of the peer's requests are being served.
@@ -249,7 +234,7 @@ impl Peer {
         if unwritten.is_empty() {
             let mut queues = lock(&self.queues);
             std::mem::swap(unwritten, &mut queues.frames);
-            (queues.notification_bytes, queues.answer_bytes) = (0, 0);
+            queues.one_way_bytes = 0;
         }
     }
 
@@ -257,61 +242,66 @@ impl Peer {
     pub(super) fn unpark(&self) -> bool {
         let mut queues = lock(&self.queues);
         queues.parked_driver = None;
-        !queues.is_closed
+        queues.closed.is_none()
     }
 
-    /// Asks for a wake-up at the next frame, and gives the earliest deadline.
-    pub(super) fn park(&self, driver: &Waker, can_write: bool) -> Option<Instant> {
+    /// Asks for a wake-up at the next frame, and gives the earliest deadline. `silent_at` is one
+    /// of the driver's own, which is put off while the peer may be reading what we sent.
+    pub(super) fn park(
+        &self,
+        driver: &Waker,
+        can_write: bool,
+        silent_at: Option<Instant>,
+    ) -> Option<Instant> {
         let mut queues = lock(&self.queues);
-        if queues.is_closed || (can_write && !queues.frames.is_empty()) {
+        if queues.closed.is_some() || (can_write && !queues.frames.is_empty()) {
             driver.wake_by_ref();
         } else {
             queues.parked_driver = Some(driver.clone());
         }
-        queues.sent.front().map(|sent| sent.deadline)
+        let request = queues.flight.next_deadline().map(|due| (due + queues.clock_lag).into());
+        request.into_iter().chain(silent_at.map(|at| at + queues.flight.time_to_drain())).min()
+    }
+
+    /// Takes time that a frame spent in crossing off every request's account.
+    pub(super) fn stop_clock_for(&self, time: Duration) {
+        lock(&self.queues).clock_lag += time;
     }
 
     pub(super) fn resolve(&self, id: u64, answer: Result<&str, Failure>) {
         let mut queues = lock(&self.queues);
-        let position = queues.sent.iter().position(|sent| sent.id == id);
-        let Some(sent) = position.and_then(|at| queues.sent.remove(at)) else { return };
-        queues.slots_taken -= usize::from(sent.holds_slot);
-        if queues.slots_taken < queues.slots
-            && let Some(next) = queues.awaiting_slot.pop_front()
-        {
-            self.send(&mut queues, next, true);
-        }
+        let Some(on_answer) = queues.flight.resolve(id) else { return };
+        queues.fill_free_places();
         drop(queues);
-        (sent.on_answer)(answer);
+        on_answer(answer);
     }
 
-    pub(super) fn time_out_overdue(&self) {
-        let now = Instant::now();
-        let overdue =
-            || lock(&self.queues).sent.front().filter(|s| s.deadline <= now).map(|s| s.id);
-        while let Some(id) = overdue() {
-            self.resolve(id, Err(Failure::TimedOut));
+    pub(super) fn time_out_overdue(&self, silent_at: Option<Instant>) {
+        let mut queues = lock(&self.queues);
+        let time_to_drain = queues.flight.time_to_drain();
+        let now = queues.now();
+        let (sent, unsent) = queues.flight.expire(now);
+        queues.fill_free_places();
+        drop(queues);
+        sent.into_iter().for_each(|on_answer| on_answer(Err(Failure::TimedOut)));
+        unsent.into_iter().for_each(|on_answer| on_answer(Err(Failure::Crowded)));
+        if silent_at.is_some_and(|at| at + time_to_drain <= Instant::now()) {
+            self.mark_closed(Closed::for_silence());
         }
     }
 
     pub(super) fn fail_unanswered(&self) {
-        let too_big = self.how_closed().is_some_and(|end| end.code == close::TOO_BIG && !end.by_us);
         let mut queues = lock(&self.queues);
-        let sent = std::mem::take(&mut queues.sent);
-        let unsent = std::mem::take(&mut queues.awaiting_slot);
-        let largest = sent.iter().map(|sent| sent.size).fold(queues.largest_one_way, usize::max);
+        let is_too_big = |end: &Closed| end.code == close::TOO_BIG && !end.is_by_us;
+        let too_big = queues.closed.as_ref().is_some_and(is_too_big);
+        let (sent, unsent) = queues.flight.abandon();
+        let largest = sent.iter().map(|(size, _)| *size).fold(queues.largest_one_way, usize::max);
         drop(queues);
-        for Sent { size, on_answer, .. } in sent {
+        for (size, on_answer) in sent {
             on_answer(Err(Failure::Lost { was_largest: size == largest, too_big }));
         }
-        unsent.into_iter().for_each(|(.., on_answer)| on_answer(Err(Failure::NotSent)));
+        unsent.into_iter().for_each(|on_answer| on_answer(Err(Failure::NotSent)));
     }
-}
-
-fn push_one_way(mut queues: MutexGuard<'_, Queues>, frame: Vec<u8>) {
-    queues.largest_one_way = queues.largest_one_way.max(frame.len());
-    queues.frames.push_back(frame);
-    wake(queues);
 }
 
 fn wake(mut queues: MutexGuard<'_, Queues>) {
@@ -358,7 +348,7 @@ impl Reply {
     fn finish(&mut self, frame: Vec<u8>) {
         self.id.clear();
         self.peer.unanswered.fetch_sub(1, Ordering::Relaxed);
-        self.peer.answer(frame);
+        self.peer.send_one_way(frame);
     }
 }
 

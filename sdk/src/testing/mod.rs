@@ -92,6 +92,7 @@ impl TestSession {
         let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
         let (client, mut running) = (client.handle(), OwnedTask::spawn(client.run()));
         let session = tokio::select! {
+            biased;
             executor = harness.wait_for(EXECUTOR_ID) => executor?.session("test-session"),
             ended = &mut running.0 => {
                 ended.unwrap_or(Ok(()))?;

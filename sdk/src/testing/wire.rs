@@ -35,7 +35,7 @@ impl Wire {
         if matches!(*lock(&self.state), State::DownUntil(end) if Instant::now() < end) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let mut far = self.to_harness.0().await?;
+        let mut far = self.to_harness.open().await?;
         let (ours, mut near) = tokio::io::duplex(64 << 10);
         let relay = async move { drop(tokio::io::copy_bidirectional(&mut near, &mut far).await) };
         *lock(&self.state) = State::Up { _relay: OwnedTask::spawn(relay) };

@@ -4,8 +4,8 @@ use bma_executor_sdk::protocol::capability::Capability;
 use bma_executor_sdk::protocol::methods::{self, Direction, Method};
 use bma_executor_sdk::protocol::stubs::{ExecutorHandler, Refusal, dispatch_to_executor};
 use bma_executor_sdk::protocol::types::{
-    AgentEvent, Capabilities, ExecutorTokenRefreshParams, TurnCancelParams, TurnCancelResult,
-    TurnOutcome,
+    AgentEvent, Capabilities, ExecutorTokenRefreshParams, JsonRpcErrorCode, TurnCancelParams,
+    TurnCancelResult, TurnOutcome, TurnStartParams,
 };
 use bma_executor_sdk::protocol::{ToExecutor, ToHarness};
 use bma_tests::project;
@@ -173,4 +173,27 @@ async fn a_handler_serves_what_it_overrides_and_refuses_the_rest() {
     {
         assert_eq!(dispatch_to_executor(&Cancels, method, params).await.unwrap_err().code, code);
     }
+}
+
+#[test]
+fn numbers_and_nulls_are_read_as_other_languages_write_them() {
+    fn read<T: Serialize + DeserializeOwned>(json: &str) -> Option<Value> {
+        serde_json::from_str::<T>(json).ok().map(|typed| json!(typed))
+    }
+    let call = read::<AgentEvent>(r#"{"type": "agent.tool_use", "name": "n", "input": null}"#);
+    assert_eq!(call.unwrap()["input"], json!({}));
+    let start = |rest: &str| {
+        let ids = r#""session_id": "s", "turn_id": "t", "input_id": "i", "input": null"#;
+        read::<TurnStartParams>(&format!("{{{ids}, {rest}}}"))
+    };
+    let read_as = start(r#""deadline_ms": 3e4, "config": null, "metadata": {"a": null}"#).unwrap();
+    assert_eq!(
+        read_as,
+        json!({"session_id": "s", "turn_id": "t", "input_id": "i", "input": [],
+        "deadline_ms": 30_000, "metadata": {}})
+    );
+    for wrong in ["1.5", "1e19", "\"1\""] {
+        assert_eq!(start(&format!(r#""deadline_ms": {wrong}"#)), None, "{wrong}");
+    }
+    assert_eq!(read::<JsonRpcErrorCode>("-32001.0"), Some(json!(-32001)));
 }

@@ -1,13 +1,14 @@
 //! `kill -9` on either end, at seeded moments of a busy run.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::Client;
 use bma_executor_sdk::harness::store::{MemoryStore, SqliteStore};
-use bma_executor_sdk::harness::{Harness, Session, Update};
+use bma_executor_sdk::harness::{Harness, Session, Update, UserMessage};
 use bma_executor_sdk::protocol::types::TurnOutcome;
 use bma_tests::{Fault, FaultyStore, agent, capability, log_of};
 use futures_util::StreamExt;
@@ -174,4 +175,42 @@ async fn a_full_disk_fails_emit_and_harms_nothing_else() -> Result<()> {
     );
     process.kill().await.unwrap();
     second().await.map(drop)
+}
+
+#[tokio::test]
+async fn an_outbox_that_has_filled_its_disk_recovers_as_it_is_acked() -> Result<()> {
+    for is_restarted in [false, true] {
+        let is_held = Arc::new(AtomicBool::new(true));
+        let holds = is_held.clone();
+        let store = FaultyStore::new(move |commit| {
+            let is_large = commit.entries.iter().any(|entry| entry.json.len() > 2000);
+            (is_large && holds.load(Ordering::Relaxed)).then_some(Fault::Fail)
+        });
+        let harness = Harness::builder(store).token("token", "e").build()?;
+        let (url, folder) = (harness.listen("127.0.0.1:0").await?, tempfile::tempdir().unwrap());
+        let outbox = folder.path().join("outbox.sqlite");
+        let spawn = || spawn_agent(&url, &outbox, 1, "trap '' XFSZ; ulimit -f 2000");
+        let mut process = spawn();
+        let executor = in_time(harness.wait_for("e")).await?;
+        let (session, other) = (executor.session("s"), executor.session("other"));
+        session.send(json!([{"say_bytes": 3000, "times": 100_000}]).to_string()).await?;
+        // Full to the last page: not even a turn can be noted.
+        in_time(async { while other.send("[]").await.is_ok() {} }).await;
+        if is_restarted {
+            process.kill().await.unwrap();
+            until_gone(&harness).await;
+            process = spawn();
+        }
+        is_held.store(false, Ordering::Relaxed);
+        in_time(until_idle(&session)).await;
+        let after = UserMessage::from(json!([{"say_bytes": 100_000}]).to_string());
+        in_time(async { while session.send(after.clone()).await.is_err() {} }).await;
+        in_time(until_idle(&session)).await;
+        let log = log_of(&session).await;
+        let outcomes: Vec<_> = log.iter().filter_map(|entry| entry.turn_outcome()).collect();
+        assert_eq!(outcomes, [&TurnOutcome::Failed, &TurnOutcome::Completed]);
+        assert!(log.iter().filter_map(message).count() > 10);
+        process.kill().await.unwrap();
+    }
+    Ok(())
 }

@@ -3,6 +3,8 @@
 mod formats;
 mod kills;
 mod postgres;
+mod postgres_links;
+mod postgres_tls;
 mod process;
 
 use std::collections::BTreeMap;

@@ -4,15 +4,18 @@ use bma_executor_sdk::harness::store::{PostgresStore, check_conformance};
 use bma_executor_sdk::harness::{Entry, Harness, Subscription};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{Postgres, agent, capability, log_of, project};
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use crate::formats::check_fixture_store;
 use crate::process::{HarnessProcess, roaming_client};
 use crate::{audit, in_time};
 
-async fn execute(server: &Postgres, sql: &str) {
-    let mut connection = PgConnection::connect(&server.url()).await.unwrap();
-    sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut connection).await.unwrap();
+/// Gives the connection that it ran on.
+pub(crate) async fn execute(server: &Postgres, sql: &str) -> tokio_postgres::Client {
+    let connected = tokio_postgres::connect(&server.url(), tokio_postgres::NoTls).await;
+    let (client, connection) = connected.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute(sql).await.unwrap();
+    client
 }
 
 #[tokio::test]
@@ -45,6 +48,7 @@ async fn no_error_repeats_the_password() {
     for (url, kind) in [
         ("postgres://me:hunter2@127.0.0.1:0/db", ErrorKind::Storage),
         ("postgres://127.0.0.1:0/db?sslmode=hunter2", ErrorKind::Invalid),
+        ("postgres://me:hunter2?x=@127.0.0.1:0/db", ErrorKind::Invalid),
     ] {
         let error = PostgresStore::connect(url).await.unwrap_err();
         assert!(error.kind() == kind && !error.to_string().contains("hunter2"), "{error:?}");

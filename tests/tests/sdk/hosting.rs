@@ -1,7 +1,9 @@
 //! What an application that hosts agents sees.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use bma_executor_sdk::executor::{Client, ConnectionState};
-use bma_executor_sdk::harness::store::{MemoryStore, check_conformance};
+use bma_executor_sdk::harness::store::MemoryStore;
 use bma_executor_sdk::harness::{Entry, Executor, Harness, Record, Update, UserMessage};
 use bma_executor_sdk::protocol::methods::{ProcessList, SessionEvent};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::Ask;
@@ -42,18 +44,11 @@ fn outcomes(log: &[Entry]) -> Vec<TurnOutcome> {
     log.iter().filter_map(Entry::turn_outcome).cloned().collect()
 }
 
-#[tokio::test]
-async fn the_memory_store_conforms_and_a_broken_one_does_not() {
-    check_conformance(&MemoryStore::new()).await.unwrap();
-    let forgetful = FaultyStore::new(|commit| (commit.version == 3).then_some(Fault::Reject));
-    assert!(check_conformance(&forgetful).await.is_err());
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_reloaded_page_rebuilds_the_conversation_and_goes_on() -> Result<()> {
     let harness = Harness::new(MemoryStore::new());
     join(&harness, "e").await?.session("s").send("may I?").await?;
-    harness.session("s").send("and this").await?;
+    harness.session("s").send("1").await?;
     sleep(seconds(1)).await;
 
     let page = harness.session("s");
@@ -62,7 +57,7 @@ async fn a_reloaded_page_rebuilds_the_conversation_and_goes_on() -> Result<()> {
         Record::Input(input) => Some(input.input.text()),
         _ => None,
     });
-    assert_eq!(inputs.collect::<Vec<_>>(), ["may I?", "and this"]);
+    assert_eq!(inputs.collect::<Vec<_>>(), ["may I?", "1"]);
     let pending = page.pending().await?;
     let mut live = page.subscribe(pending.next_position);
     let approval = &pending.interactions[0].interaction_id;
@@ -235,4 +230,61 @@ async fn events_of_assigned_sessions_go_to_the_applications_handler() -> Result<
     assert_eq!(peer.call("session.event", assigned).await["result"]["event_id"], "a");
     assert_eq!(peer.call("session.event", event("s", 1, "hi")).await["error"]["code"], -32007);
     Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscriber_gets_events_and_deltas_in_the_agents_order() -> Result<()> {
+    for window in [1, 8] {
+        let harness = Harness::new(FaultyStore::on("tool_use", Fault::Delay(seconds(1))));
+        let working = agent(|turn| async move {
+            for _ in 0..2 {
+                turn.tool_call("bash", Map::new(), Ask).await?.finish(Vec::new()).await?;
+                turn.message().push("done");
+            }
+            Ok(())
+        });
+        let client = Client::over(harness.pair("e")).event_window(window);
+        tokio::spawn(client.serve_agent(working, capability()).run());
+        let session = harness.wait_for("e").await?.session("s");
+        let (mut updates, mut seen) = (session.subscribe(2), Vec::new());
+        session.send("go").await?;
+        while let Some(update) = updates.next().await.filter(|it| it.turn_outcome().is_none()) {
+            seen.push(update.event().map_or("delta", |event| event.tag()).to_owned());
+        }
+        let step = ["agent.tool_use", "agent.tool_result", "delta", "agent.message"];
+        assert_eq!(seen[1..], step.repeat(2));
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_is_logged_once_and_before_its_turn_ends_though_the_store_fails() -> Result<()> {
+    for fault in [Fault::Fail, Fault::FailAfterwards] {
+        let failures = AtomicU32::new(0);
+        let harness = Harness::new(FaultyStore::new(move |commit| {
+            let is_it = commit.entries.iter().any(|it| it.json.contains("interaction_answered"));
+            (is_it && failures.fetch_add(1, Ordering::Relaxed) < 2).then_some(fault)
+        }));
+        let session = join(&harness, "e").await?.session("s");
+        session.send("may I?").await?;
+        sleep(seconds(1)).await;
+        session.deny(&session.pending().await?.interactions[0].interaction_id, "no").await?;
+        sleep(seconds(5)).await;
+        let log = log_of(&session).await;
+        let is_answer = |entry: &&Entry| matches!(entry.record, Record::InteractionAnswered(_));
+        let answers = log.iter().filter(is_answer).map(|entry| entry.position);
+        assert_eq!((answers.collect::<Vec<_>>(), log.len()), (vec![5], 8), "{log:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_capability_update_ahead_of_the_registrations_answer_is_kept() {
+    let harness = harness_with(FaultyStore::new(|_| Some(Fault::Delay(seconds(1)))));
+    let mut peer = RawPeer::dial(&harness, "token-a", "bma.executor.v1.1").await.unwrap();
+    let _ = tokio::time::timeout(seconds(1) / 2, peer.register("bma.executor.v1.1", &[])).await;
+    let update = json!({"capabilities": {"agent": {"enabled": true, "max_sessions": 3.0}}});
+    peer.notify("executor.capabilities.update", update).await;
+    let agent = harness.wait_for("a").await.unwrap().agent_capability();
+    assert_eq!(agent.unwrap().max_sessions, Some(3));
 }

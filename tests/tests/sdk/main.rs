@@ -5,7 +5,11 @@ mod delivery;
 mod guards;
 mod hosting;
 mod kit;
-mod simulation;
+mod leases;
+mod links;
+mod restarts;
+mod stores;
+mod stress;
 mod transports;
 mod turns;
 

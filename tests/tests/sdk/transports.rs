@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::Redirect;
+use axum::routing::any;
 use axum::{Json, Router};
 use bma_executor_sdk::executor::{Client, Credentials};
 use bma_executor_sdk::harness::Harness;
@@ -11,7 +14,7 @@ use bma_executor_sdk::protocol::types::TurnOutcome;
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{agent, capability};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio_rustls::rustls::ServerConfig;
 
@@ -41,38 +44,48 @@ async fn platform(harness: &Harness, ws_url: impl Fn(u16) -> String) -> (u16, Se
     let (calls, ws_url) = (seen.clone(), ws_url(port));
     let exchange = move |uri: Uri, headers: HeaderMap, Json(body): Json<Value>| async move {
         calls.lock().unwrap().push(format!("{uri} {}", body["environment_id"]));
+        assert!(headers["user-agent"].as_bytes().starts_with(b"bma-executor-sdk/"));
         if headers["authorization"] != "Bearer key" {
             return Err((StatusCode::UNAUTHORIZED, format!("{headers:?}")));
         }
         Ok(Json(json!({"executor_id": "a", "token": "token-a", "expires_in": 300,
             "ws_url": ws_url, "channel_scope": ["control"]})))
     };
-    let app = Router::new().route("/ws", harness.axum_route().unwrap()).fallback(exchange);
+    let moved = |Path(rest): Path<String>| async move { Redirect::permanent(&format!("/{rest}")) };
+    let app = Router::new().route("/ws", harness.axum_route().unwrap());
+    let app = app.route("/moved/{*rest}", any(moved)).fallback(exchange);
     tokio::spawn(axum::serve(listener, app).into_future());
     (port, seen)
 }
 
 /// Ends TLS for `localhost` in front of a port, and gives its certificate.
-fn terminate_tls(listener: TcpListener, to_port: u16) -> String {
-    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-    let key = made.signing_key.serialize_der().try_into().unwrap();
+fn terminate_tls(listener: TcpListener, to_port: u16, is_ca: rcgen::IsCa) -> String {
+    let mut params = rcgen::CertificateParams::new(["localhost".to_owned()]).unwrap();
+    params.is_ca = is_ca;
+    let key = rcgen::KeyPair::generate().unwrap();
+    let certificate = params.self_signed(&key).unwrap();
+    let key = key.serialize_der().try_into().unwrap();
     #[allow(deprecated, reason = "it is the provider that the sdk builds")]
     let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
     let config =
         ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.unwrap().with_no_client_auth();
-    let config = config.with_single_cert(vec![made.cert.der().clone()], key).unwrap();
+    let config = config.with_single_cert(vec![certificate.der().clone()], key).unwrap();
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let accepting = acceptor.accept(stream);
             tokio::spawn(async move {
-                let mut inner = TcpStream::connect(("127.0.0.1", to_port)).await?;
-                copy_bidirectional(&mut accepting.await?, &mut inner).await
+                let mut outer = accepting.await?;
+                copy_bidirectional(
+                    &mut outer,
+                    &mut TcpStream::connect(("127.0.0.1", to_port)).await?,
+                )
+                .await
             });
         }
     });
-    made.cert.pem()
+    certificate.pem()
 }
 
 /// A CONNECT proxy that leads to one port, and notes each request's head.
@@ -103,12 +116,12 @@ async fn the_token_exchange_works_on_all_three_routes() -> Result<()> {
             .proxy(None)
     };
     run_a_turn(&harness, client(Credentials::environment("env_1", "key"))).await?;
-    run_a_turn(&harness, client(Credentials::machine("m_1", "key"))).await?;
+    run_a_turn(&harness, client(Credentials::machine(" m_1", "\u{feff}key\r\n"))).await?;
     run_a_turn(&harness, client(Credentials::machine_token("key"))).await?;
     let routes = [
         r#"/v1/environments/env_1/token "env_1""#,
         r#"/v1/machines/m_1/token """#,
-        r#"/v1/executors/token """#,
+        r#"/api/v1/executors/token """#,
     ];
     assert_eq!(*seen.lock().unwrap(), routes);
 
@@ -124,7 +137,7 @@ async fn one_ca_and_one_proxy_serve_the_exchange_and_the_socket() -> Result<()> 
     let harness = harness_with(MemoryStore::new());
     let (listener, tls_port) = bind().await;
     let (port, _) = platform(&harness, |_| format!("wss://localhost:{tls_port}/ws")).await;
-    let ca = terminate_tls(listener, port);
+    let ca = terminate_tls(listener, port, rcgen::IsCa::NoCa);
     let (proxy_port, heads) = proxy(tls_port).await;
     let credentials =
         Credentials::machine_token("key").with_base_url(format!("https://localhost:{tls_port}"));
@@ -147,24 +160,91 @@ async fn one_ca_and_one_proxy_serve_the_exchange_and_the_socket() -> Result<()> 
     Ok(())
 }
 
+/// The scripted agent, with these variables alone.
+fn agent_with(variables: &[(&str, String)]) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_agent-under-test"));
+    command.env_clear().env("BMA_MACHINE_TOKEN", "key").envs(variables.to_vec()).kill_on_drop(true);
+    command
+}
+
 #[tokio::test]
-async fn the_proxy_variables_hold_for_the_exchange_and_the_socket() {
-    for (no_proxy, tunnels) in [("", 2), ("example.invalid, 127.0.0.1", 0)] {
+async fn the_proxy_variables_hold_for_all_but_loopback() {
+    // Only the proxy knows the name, and leads it to loopback.
+    for (host, tunnels) in [("platform.invalid", 2), ("127.0.0.1", 0), ("localhost", 0)] {
         let harness = harness_with(MemoryStore::new());
-        let (port, _) = platform(&harness, |port| format!("ws://127.0.0.1:{port}/ws")).await;
+        let (port, _) = platform(&harness, |port| format!("ws://{host}:{port}/ws")).await;
         let (proxy_port, heads) = proxy(port).await;
-        let _agent = tokio::process::Command::new(env!("CARGO_BIN_EXE_agent-under-test"))
-            .env_clear()
-            .env("BMA_BASE_URL", format!("http://127.0.0.1:{port}"))
-            .env("BMA_MACHINE_TOKEN", "key")
-            .env("HTTP_PROXY", format!("http://127.0.0.1:{proxy_port}"))
-            .env("NO_PROXY", no_proxy)
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap();
+        let base_url = ("BMA_BASE_URL", format!("http://{host}:{port}"));
+        let proxy = ("HTTP_PROXY", format!("http://127.0.0.1:{proxy_port}"));
+        let _agent = agent_with(&[base_url, proxy]).spawn().unwrap();
         tokio::time::timeout(crate::seconds(60), harness.wait_for("a")).await.unwrap().unwrap();
         assert_eq!(heads.lock().unwrap().len(), tunnels);
     }
+}
+
+#[tokio::test]
+async fn a_socks_proxy_carries_the_socket() -> Result<()> {
+    let (harness, (listener, port)) = (harness_with(MemoryStore::new()), bind().await);
+    let serving = harness.clone();
+    tokio::spawn(async move {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        let to_h = [5, 1, 0, 3, 1, b'h', 0, 80];
+        for (request, answer) in
+            [(&[5, 1, 0][..], &[5, 0][..]), (&to_h, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])]
+        {
+            let mut read = vec![0; request.len()];
+            stream.read_exact(&mut read).await.unwrap();
+            assert_eq!(read, request);
+            stream.write_all(answer).await.unwrap();
+        }
+        serving.accept(stream).await
+    });
+    let proxy = format!("socks5h://127.0.0.1:{port}\n");
+    run_a_turn(&harness, Client::direct("ws://h\n", "token-a\n").proxy(Some(&proxy))).await
+}
+
+#[tokio::test]
+async fn a_permanent_redirect_is_followed_by_the_exchange_and_the_socket() -> Result<()> {
+    let harness = harness_with(MemoryStore::new());
+    let (port, _) = platform(&harness, |port| format!("ws://127.0.0.1:{port}/moved/ws")).await;
+    let base_url = format!("http://127.0.0.1:{port}/moved");
+    run_a_turn(&harness, Client::new(Credentials::machine_token("key").with_base_url(base_url))?)
+        .await
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_obeyed_up_to_a_quarter_of_an_hour() {
+    for (wait, expected) in [("120", 120), ("Tue, 01 Jan 2999 00:00:00 GMT", 900), ("soon", 0)] {
+        let (sender, mut streams) = tokio::sync::mpsc::unbounded_channel();
+        let link = bma_executor_sdk::Link::new(move || {
+            let (ours, theirs) = tokio::io::duplex(4096);
+            std::future::ready(sender.send(ours).map(|()| theirs).map_err(std::io::Error::other))
+        });
+        tokio::spawn(Client::over(link).keep_trying().run());
+        let (mut stream, began) = (streams.recv().await.unwrap(), tokio::time::Instant::now());
+        stream.read_u8().await.unwrap();
+        let refusal = format!("HTTP/1.1 503 Busy\r\nRetry-After: {wait}\r\n\r\n");
+        stream.write_all(refusal.as_bytes()).await.unwrap();
+        streams.recv().await.unwrap();
+        assert!((expected..=expected + 1).contains(&began.elapsed().as_secs()), "{wait}");
+    }
+}
+
+#[tokio::test]
+async fn a_refused_certificate_is_explained() {
+    let (listener, port) = bind().await;
+    let own_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let pem = terminate_tls(listener, 0, own_ca);
+    let client = Client::direct(format!("wss://localhost:{port}"), "token");
+    let refusal = client.trust_ca(pem.as_bytes()).run().await.unwrap_err().to_string();
+    assert!(refusal.contains("CA:FALSE"), "{refusal}");
+
+    let (listener, port) = bind().await;
+    terminate_tls(listener, 0, rcgen::IsCa::NoCa);
+    let base_url = ("BMA_BASE_URL", format!("https://localhost:{port}"));
+    let output = agent_with(&[base_url, ("SSL_CERT_FILE", "/no/such/file".into())]).output().await;
+    let refusal = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(refusal.contains("root certificates could not be loaded"), "{refusal}");
 }
 
 #[tokio::test]

@@ -249,8 +249,8 @@ async fn the_hooks_see_a_conversation_from_its_opening_to_its_close() -> Result<
     let mut test = TestSession::start(Hooked(told)).await?;
     assert_eq!(test.send("refuse").await.unwrap_err().code(), Some(JsonRpcErrorCode::FORBIDDEN));
     test.send("first").await?;
-    test.send("never read").await?;
-    assert_eq!(test.end_of_turn().await?.messages(), ["has a ref: false"]);
+    test.send("unread, so the state is asked for again").await?;
+    assert_eq!(test.end_of_turn().await?.messages(), ["has a ref: false", "has a ref: true"]);
     assert!(test.session().close("fail").await.is_err());
     assert!(!test.send("second").await?.lost_context);
     assert_eq!(test.end_of_turn().await?.messages(), ["has a ref: true"]);
@@ -259,7 +259,7 @@ async fn the_hooks_see_a_conversation_from_its_opening_to_its_close() -> Result<
     let heard: Vec<_> = std::iter::from_fn(|| heard.try_recv().ok()).take(4).collect();
     assert_eq!(
         heard,
-        ["completed with 1 unread", "close: fail", "completed with 0 unread", "close: done"]
+        ["completed with 0 unread", "close: fail", "completed with 0 unread", "close: done"]
     );
     Ok(())
 }
@@ -302,5 +302,50 @@ async fn an_outage_longer_than_the_lease_fails_the_turn_and_the_session_goes_on(
     assert_eq!(cancel_reasons(&turn), [InteractionCancelReason::TurnCanceled]);
     assert!(test.send("again").await?.lost_context);
     assert_eq!(test.end_of_turn().await?.outcome(), Some(&TurnOutcome::Completed));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_unread_input_gets_a_run_until_one_fails() -> Result<()> {
+    let (told, mut heard) = mpsc::unbounded_channel();
+    let mut test = TestSession::start(Hooked(told)).await?;
+    for text in ["one", "two", "refuse", "four"] {
+        test.send(text).await?;
+    }
+    assert_eq!(test.end_of_turn().await?.messages().len(), 2);
+    assert_eq!(heard.recv().await.unwrap(), "failed with 2 unread");
+
+    let mut test = TestSession::start(agent(|turn| async move {
+        sleep(seconds(4)).await;
+        Ok(turn.say(turn.text()).await.map(drop)?)
+    }))
+    .await?;
+    test.send(UserMessage::from("one").with_deadline(seconds(10))).await?;
+    test.send("two").await?;
+    test.send("past the deadline of the turn").await?;
+    let turn = test.end_of_turn().await?;
+    assert_eq!(turn.messages(), ["one", "two"]);
+    assert_eq!(turn.error().unwrap().type_, "timeout");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn asking_again_asks_anew_and_an_id_serves_once_in_each_turn() -> Result<()> {
+    let mut test = TestSession::start(agent(|turn| async move {
+        let call = turn.tool_call("bash", Map::new(), Ask).await?;
+        let answers = [call.ask().await?.is_allowed(), call.ask().await?.is_allowed()];
+        let question = Interaction::question(InteractionQuestion::new("Well?")).with_id("q");
+        turn.request_interaction(question.clone()).await?;
+        let repeated = turn.request_interaction(question).await.unwrap_err().kind();
+        Ok(turn.say(format!("{answers:?} {repeated:?}")).await.map(drop)?)
+    }))
+    .await?;
+    for _ in 0..2 {
+        test.send("go").await?;
+        test.deny("not yet").await?;
+        test.allow().await?;
+        test.answer(&["yes"]).await?;
+        assert_eq!(test.end_of_turn().await?.messages(), ["[false, true] Invalid"]);
+    }
     Ok(())
 }

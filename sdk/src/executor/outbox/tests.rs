@@ -23,7 +23,7 @@ fn outbox_of(count: i64) -> Outbox {
 }
 
 fn send_all(outbox: &mut Outbox, window: usize) -> Vec<Ticket> {
-    std::iter::from_fn(|| outbox.next(window, 0).map(|(ticket, _)| ticket)).collect()
+    std::iter::from_fn(|| outbox.next(window, |_| true).map(|(ticket, _)| ticket)).collect()
 }
 
 fn answer(outbox: &mut Outbox, ticket: Ticket, answer: Answer) -> Effects {
@@ -58,8 +58,8 @@ fn an_ack_beyond_what_was_sent_renumbers_and_loses_nothing() {
 fn nothing_is_sent_before_it_is_on_disk() {
     let mut outbox = Outbox::default();
     outbox.push(Event { commit: 3, ..event(1, 0, "text") });
-    assert!(outbox.next(1, 2).is_none());
-    assert!(outbox.next(1, 3).is_some());
+    assert!(outbox.next(1, |event| event.commit <= 2).is_none());
+    assert!(outbox.next(1, |event| event.commit <= 3).is_some());
 }
 
 #[test]
@@ -156,7 +156,7 @@ impl World {
     /// Moves one request and one answer, each picked at random.
     fn step(&mut self, is_stormy: bool) {
         self.outbox.wake();
-        while let Some((ticket, event)) = self.outbox.next(self.window, 0) {
+        while let Some((ticket, event)) = self.outbox.next(self.window, |_| true) {
             self.requests.push((ticket, event.id.to_string()));
         }
         assert!(self.requests.len() + self.answers.len() <= self.window);

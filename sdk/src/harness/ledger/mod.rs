@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::calls::{Attempt, Plan, Recorded};
 use super::store::NewEntry;
 use super::{Record, StartedTurn, StoredEvent};
 use crate::events::{error_event, idle_event};
@@ -34,6 +35,12 @@ pub(super) struct Ledger {
     /// The latest of them that registered without it.
     #[serde(skip_serializing_if = "is_default")]
     lost_at: u64,
+    /// The executors that had this conversation before, and may still hold something for it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) earlier_owners: Vec<Arc<str>>,
+    /// The owner may have forgotten the turns that started before this position.
+    #[serde(skip_serializing_if = "is_default")]
+    remembered_from: u64,
     /// Sequences and event ids count within an epoch.
     epoch: u64,
     acked: i64,
@@ -43,6 +50,9 @@ pub(super) struct Ledger {
     conversation: u64,
     #[serde(skip_serializing_if = "is_default")]
     closure: Closure,
+    /// The attempt that asked for the close, unless there was more than one.
+    #[serde(skip_serializing_if = "is_default")]
+    close_attempt: Option<Arc<str>>,
     /// Whether a `session.ended` for a conversation that is already closed may still come.
     #[serde(skip_serializing_if = "is_default")]
     expects_ended: bool,
@@ -51,6 +61,9 @@ pub(super) struct Ledger {
     /// A turn that has ended in the log, and may still be running on its executor.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) abandoned_turn: Option<Arc<str>>,
+    /// The abandoned turns of earlier owners, each after its executor.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    stranded_turns: Vec<(Arc<str>, Arc<str>)>,
     /// More than one while a turn starts before the last one's idle event has arrived.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) turns: Vec<OpenTurn>,
@@ -87,11 +100,14 @@ pub(super) struct OpenTurn {
 pub(super) struct Start {
     /// Logged once the turn is accepted.
     input: Arc<TurnInputParams>,
-    /// Whether it was sent after a close, so that accepting it proves the close.
-    follows_close: bool,
-    /// Whether it was sent again while a close was under way, so that it may outlive that close.
+    /// Whether the input's blocks are in a record of their own, and not here.
     #[serde(default, skip_serializing_if = "is_default")]
-    repeated_in_close: bool,
+    is_parked: bool,
+    /// The first attempt to send it.
+    #[serde(default)]
+    attempt: Arc<str>,
+    /// Unused, but a process of release 0.1 that shares the store needs it.
+    follows_close: bool,
     standing: Standing,
 }
 
@@ -131,7 +147,14 @@ pub(super) struct Wait {
 impl Ledger {
     pub(super) fn parse(state: &str) -> Result<Self> {
         match serde_json::from_str::<Self>(state) {
-            Ok(ledger) if ledger.format == FORMAT => Ok(ledger),
+            Ok(mut ledger) if ledger.format == FORMAT => {
+                // Release 0.1 kept an earlier owner's `lost_at`, and noted no position.
+                if ledger.lost_at != 0 && ledger.remembered_from == 0 {
+                    ledger.remembered_from = ledger.next_position;
+                }
+                ledger.lost_at = ledger.lost_at.min(ledger.generation);
+                Ok(ledger)
+            }
             _ => Err(Error::new(ErrorKind::Storage, "a session's state is damaged, or too new")),
         }
     }
@@ -159,6 +182,44 @@ impl Ledger {
         self.turns.iter().any(|turn| &*turn.id == turn_id && turn.start.is_some())
     }
 
+    /// Whether a delta of this turn, on this connection, is a preview of what is yet to be stored.
+    pub(super) fn expects_delta(&self, caller: Caller<'_>, turn_id: &str) -> bool {
+        self.owner.as_ref() == Some(caller.executor_id)
+            && self.generation <= caller.generation
+            && self.is_open(turn_id)
+    }
+
+    /// The turns that have ended in the log, and may still be running on this executor.
+    pub(super) fn abandoned_on(&self, executor_id: &Arc<str>) -> Vec<Arc<str>> {
+        let own = self.owner.iter().zip(&self.abandoned_turn);
+        let all = self.stranded_turns.iter().map(|(on, turn_id)| (on, turn_id)).chain(own);
+        all.filter(|(on, _)| *on == executor_id).map(|(_, turn_id)| turn_id.clone()).collect()
+    }
+
+    pub(super) fn forget_stranded(&mut self, turn_id: &Arc<str>) {
+        self.stranded_turns.retain(|(_, stranded)| stranded != turn_id);
+    }
+
+    /// The turns whose inputs are parked.
+    pub(super) fn parked(&self) -> impl Iterator<Item = &Arc<str>> {
+        let is_parked = |turn: &&OpenTurn| turn.start.as_ref().is_some_and(|start| start.is_parked);
+        self.turns.iter().filter(is_parked).map(|turn| &turn.id)
+    }
+
+    /// Takes out the inputs of the starts that `earlier` had too. They are to be parked, since
+    /// they would else be written again with every step.
+    pub(super) fn park_inputs(&mut self, earlier: &Self) -> Vec<Arc<TurnInputParams>> {
+        let lingering = self.turns.iter_mut().filter(|turn| earlier.is_starting(&turn.id));
+        let starts = lingering.filter_map(|turn| turn.start.as_mut());
+        let park = |start: &mut Start| {
+            let TurnInputParams { input_id, session_id, turn_id, .. } = &*start.input;
+            let stub = TurnInputParams::new(Vec::new(), input_id, session_id, turn_id);
+            start.is_parked = true;
+            std::mem::replace(&mut start.input, stub.into())
+        };
+        starts.filter(|start| !start.is_parked).map(park).collect()
+    }
+
     pub(super) fn is_open(&self, turn_id: &str) -> bool {
         self.turns.iter().any(|turn| &*turn.id == turn_id)
     }
@@ -178,23 +239,53 @@ pub(super) struct Caller<'a> {
     pub(super) listed_session: bool,
 }
 
+/// What a step needs from the store, besides the ledger.
+pub(super) enum Question {
+    PositionOfKey(String),
+    ParkedInputOfTurn(Arc<str>),
+}
+
+/// What the store has said to a step's questions, or about the keys that it refused.
+#[derive(Default)]
+pub(super) struct Answers {
+    pub(super) positions: Vec<(String, Option<u64>)>,
+    pub(super) inputs: Vec<(Arc<str>, Option<Arc<TurnInputParams>>)>,
+}
+
 /// A ledger being changed, and the entries that go with the change.
 pub(super) struct Draft<'a> {
     session_id: &'a str,
     pub(super) ledger: Ledger,
     pub(super) entries: Vec<NewEntry>,
     pub(super) records: Vec<Record>,
-    /// Keys that the log turned out to have. A step is run again when the store refuses one.
-    known_keys: &'a [String],
+    /// If there are any, the draft is void, and the step is run again with their answers.
+    pub(super) questions: Vec<Question>,
+    answers: &'a Answers,
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn new(session_id: &'a str, ledger: Ledger, known_keys: &'a [String]) -> Self {
-        Self { session_id, ledger, entries: Vec::new(), records: Vec::new(), known_keys }
+    pub(super) fn new(session_id: &'a str, ledger: Ledger, answers: &'a Answers) -> Self {
+        let (entries, records, questions) = Default::default();
+        Self { session_id, ledger, entries, records, questions, answers }
     }
 
+    /// Asks nothing: if the log has the key after all, the store refuses the commit.
     fn knows(&self, key: &String) -> bool {
-        self.known_keys.contains(key) || self.entries.iter().any(|e| e.key.as_ref() == Some(key))
+        self.answers.positions.iter().any(|(known, position)| known == key && position.is_some())
+            || self.entries.iter().any(|entry| entry.key.as_ref() == Some(key))
+    }
+
+    fn position_of(&mut self, key: String) -> Option<u64> {
+        let answer = self.answers.positions.iter().find(|(asked, _)| *asked == key);
+        self.questions.extend(answer.is_none().then_some(Question::PositionOfKey(key)));
+        answer?.1
+    }
+
+    fn parked_input(&mut self, turn_id: &str) -> Option<Arc<TurnInputParams>> {
+        let answer = self.answers.inputs.iter().find(|(asked, _)| **asked == *turn_id);
+        self.questions
+            .extend(answer.is_none().then(|| Question::ParkedInputOfTurn(turn_id.into())));
+        answer?.1.clone()
     }
 
     fn append(&mut self, record: Record, key: Option<String>, received: Option<&str>) -> u64 {
@@ -251,6 +342,7 @@ impl<'a> Draft<'a> {
     fn begin_epoch(&mut self) {
         self.ledger.epoch += 1;
         self.ledger.acked = 0;
+        self.ledger.remembered_from = self.ledger.next_position;
     }
 
     /// Takes a turn as accepted, and says whether it is open.
@@ -258,10 +350,6 @@ impl<'a> Draft<'a> {
         let turn = self.ledger.turns.iter().find(|turn| &*turn.id == turn_id);
         let Some(turn) = turn else { return false };
         let Some(start) = turn.start.clone() else { return true };
-        if let (true, Closure::Asked(reason)) = (start.follows_close, self.ledger.closure.clone()) {
-            self.close(&reason);
-            self.ledger.expects_ended = true;
-        }
         if self.ledger.closure == Closure::Closed {
             self.ledger.closure = Closure::Open;
         }
@@ -275,11 +363,9 @@ impl<'a> Draft<'a> {
         let executor_id = self.ledger.owner.as_deref().unwrap_or_default().to_owned();
         let started = StartedTurn { turn_id: turn_id.to_owned(), executor_id };
         self.append(Record::TurnStarted(started.into()), Some(key), None);
-        self.append(
-            Record::Input(start.input.clone()),
-            Some(input_key(&start.input.input_id)),
-            None,
-        );
+        let key = input_key(&start.input.input_id);
+        let parked = start.is_parked.then(|| self.parked_input(turn_id)).flatten();
+        self.append(Record::Input(parked.unwrap_or(start.input)), Some(key), None);
         true
     }
 
@@ -328,11 +414,9 @@ impl<'a> Draft<'a> {
 
     fn close(&mut self, reason: &str) {
         self.fail_accepted_turns("the session was closed");
-        self.ledger.turns.retain_mut(|turn| {
-            turn.start.as_mut().is_some_and(|start| {
-                std::mem::take(&mut start.repeated_in_close) || start.standing == Standing::Sent
-            })
-        });
+        self.ledger.turns.retain(|turn| turn.standing() == Some(Standing::Sent));
+        self.ledger.earlier_owners.clear();
+        self.ledger.close_attempt = None;
         self.ledger.abandoned_turn = None;
         self.begin_epoch();
         self.ledger.conversation += 1;

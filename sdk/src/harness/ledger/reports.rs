@@ -105,7 +105,9 @@ impl Draft<'_> {
         self.require_open_turn(caller, &params.turn_id)?;
         let about = Some((params.kind.clone(), params.tool_use_id.clone()));
         let is_it = |wait: &&Wait| wait.interaction.is_some() && *wait.id == *params.interaction_id;
-        let key = format!("interaction:{}:{}", self.ledger.epoch, params.interaction_id);
+        // An id is answered once in a turn, and the next turn may use it again.
+        let InteractionRequestParams { turn_id, interaction_id, .. } = &**params;
+        let key = format!("interaction:{}:{turn_id}:{interaction_id}", self.ledger.epoch);
         match self.ledger.waits.iter().find(is_it) {
             Some(wait) if wait.interaction != about => {
                 Err(Error::refused(Code::CONFLICT, "that id names another interaction"))

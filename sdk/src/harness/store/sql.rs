@@ -2,7 +2,6 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use sqlx::error::ErrorKind;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Commit, Committed, NewEntry, StoreError, Versioned};
@@ -14,12 +13,14 @@ const MAX_GROUP_BYTES: usize = 16 << 20;
 /// of the last, and not after them.
 const BACKLOG: usize = 4;
 
-type Queued = (Commit, oneshot::Sender<Result<Committed, StoreError>>);
+pub(super) type Outcome = Result<Committed, StoreError>;
+type Queued = (Commit, oneshot::Sender<Outcome>);
 
 pub(super) trait GroupWriter: Send + 'static {
     /// Writes commits of distinct ids, in their order and in one transaction. A conflict of any of
-    /// them breaks a constraint, which spares the usual case a trip to ask first.
-    fn write(&mut self, group: &[Commit]) -> impl Future<Output = sqlx::Result<()>> + Send;
+    /// them breaks a constraint, which spares the usual case a trip to ask first: a known key
+    /// breaks a unique index, and a version that is not the next is written as null.
+    fn write(&mut self, group: &[Commit]) -> impl Future<Output = Outcome> + Send;
 }
 
 /// The way to a writer's task, which ends when the last clone of this is dropped.
@@ -93,25 +94,15 @@ async fn write_group(writer: &mut impl GroupWriter, group: Vec<Queued>) {
     while let Some((mut commits, mut waiters)) =
         parts.pop().filter(|(commits, _)| !commits.is_empty())
     {
-        let outcome = match writer.write(&commits).await {
-            Ok(()) => Ok(Committed::Done),
-            Err(error) if !is_conflict(&error) => Err(StoreError::unavailable(error)),
-            Err(_) if commits.len() == 1 => Ok(Committed::Conflict),
-            Err(_) => {
-                let half = commits.len() / 2;
-                parts.push((commits.split_off(half), waiters.split_off(half)));
-                parts.push((commits, waiters));
-                continue;
-            }
-        };
+        let outcome = writer.write(&commits).await;
+        if matches!(outcome, Ok(Committed::Conflict)) && commits.len() > 1 {
+            let half = commits.len() / 2;
+            parts.push((commits.split_off(half), waiters.split_off(half)));
+            parts.push((commits, waiters));
+            continue;
+        }
         waiters.into_iter().for_each(|done| drop(done.send(outcome.clone())));
     }
-}
-
-/// A known key breaks a unique index, and a version that is not the next is written as null.
-pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
-    let kind = error.as_database_error().map(|error| error.kind());
-    matches!(kind, Some(ErrorKind::UniqueViolation | ErrorKind::NotNullViolation))
 }
 
 pub(super) fn entries_of(group: &[Commit]) -> Vec<(&[u8], &NewEntry)> {

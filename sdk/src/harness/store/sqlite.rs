@@ -3,10 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use sqlx::error::ErrorKind::{NotNullViolation, UniqueViolation};
 use sqlx::sqlite::SqlitePoolOptions;
 use sqlx::{QueryBuilder, SqliteConnection, SqlitePool};
 
-use super::sql::{CommitQueue, GroupWriter, entries_of, signed, text, text_pairs, versioned};
+use super::sql::{
+    CommitQueue, GroupWriter, Outcome, entries_of, signed, text, text_pairs, versioned,
+};
 use super::{Commit, Committed, Store, StoreError, Versioned};
 use crate::harness::AgentPlatform;
 use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
@@ -126,7 +129,7 @@ struct Writer {
 }
 
 impl GroupWriter for Writer {
-    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<()> {
+    async fn write(&mut self, group: &[Commit]) -> Outcome {
         // OR FAIL spares SQLite a journal for each statement. A failure rolls all back anyway.
         let mut script = QueryBuilder::new(
             "BEGIN IMMEDIATE;
@@ -165,8 +168,13 @@ impl GroupWriter for Writer {
                  UPDATE indexed SET serial = coalesce((SELECT max(serial) FROM entries), 0);",
             );
         }
-        commit_script(&mut self.connection, script).await?;
+        if let Err(error) = commit_script(&mut self.connection, script).await {
+            return match error.as_database_error().map(|error| error.kind()) {
+                Some(UniqueViolation | NotNullViolation) => Ok(Committed::Conflict),
+                _ => Err(StoreError::unavailable(error)),
+            };
+        }
         self.unindexed = if is_due { 0 } else { unindexed };
-        Ok(())
+        Ok(Committed::Done)
     }
 }

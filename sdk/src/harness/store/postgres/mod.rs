@@ -1,15 +1,21 @@
 //! The store that several harness processes can share.
 
+mod pool;
+mod tls;
+mod url;
+
+use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
-use std::{fmt, io};
 
-use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 use tokio::time::{sleep, timeout};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Row};
 
+use self::pool::{Failure, PATIENCE, Pool};
+use self::url::Server;
 use super::sql::{
-    CommitQueue, GroupWriter, entries_of, is_conflict, signed, text, text_pairs, versioned,
+    CommitQueue, GroupWriter, Outcome, entries_of, signed, text, text_pairs, versioned,
 };
 use super::{Commit, Committed, Store, StoreError, Versioned};
 use crate::events::to_raw;
@@ -32,8 +38,7 @@ const MIGRATIONS: &[&str] = &["
     CREATE UNIQUE INDEX bma_entry_keys ON bma_entries (key, id) WHERE key IS NOT NULL"];
 const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"BMAstore");
 const CHANNEL: &str = "bma_entries";
-/// How long the server may leave a connection attempt or a write unanswered.
-const PATIENCE: Duration = Duration::from_secs(15);
+const READERS: usize = 8;
 
 /// A notice is `<origin> <JSON list of ids>`. The server takes 8,000 bytes of it; beyond this, the
 /// list is left out and means any.
@@ -64,7 +69,8 @@ const WRITE_GROUP: &str = "
 /// connections, which close when the last is dropped.
 #[derive(Clone)]
 pub struct PostgresStore {
-    readers: PgPool,
+    server: Arc<Server>,
+    readers: Arc<Pool>,
     commits: CommitQueue,
     /// Marks this store's own notices.
     origin: Arc<str>,
@@ -72,44 +78,39 @@ pub struct PostgresStore {
 
 impl PostgresStore {
     /// Connects to a `postgres://` URL, and makes or migrates the tables. Several processes may do
-    /// so at once. Cancel safe.
+    /// so at once. The URL, the `PG*` variables and `.pgpass` are read as libpq reads them, but for
+    /// `verify-full`, which trusts the system's roots if no others are named. Cancel safe.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] for a malformed URL. [`ErrorKind::Storage`] if the server cannot be
-    /// reached, or the tables are of a newer format or someone else's; they are then left as they
-    /// were.
+    /// [`ErrorKind::Invalid`] for a malformed URL, or one with a setting that is not supported,
+    /// which is named. [`ErrorKind::Storage`] if the server cannot be reached, or the tables are of
+    /// a newer format or someone else's; they are then left as they were.
     pub async fn connect(url: &str) -> crate::Result<Self> {
-        // The cause is not quoted: it can repeat part of the URL, which holds the password.
-        let malformed = |_| Error::new(ErrorKind::Invalid, "the PostgreSQL URL is malformed");
-        let options =
-            url.parse::<PgConnectOptions>().map_err(malformed)?.disable_statement_logging();
+        let server = Arc::new(Server::from_url(url)?);
         let refusal = |cause: &dyn fmt::Display| {
             Error::new(ErrorKind::Storage, format!("cannot use the PostgreSQL store: {cause}"))
         };
-        let mut connection = in_time(options.connect()).await.map_err(|error| refusal(&error))?;
-        if let Some(objection) = migrate(&mut connection).await.map_err(|error| refusal(&error))? {
+        let (mut client, _task) = pool::connect(&server, drop).await.map_err(|e| refusal(&e))?;
+        let migrated =
+            migrate(&mut client).await.map_err(|error| refusal(&Failure::from(error)))?;
+        if let Some(objection) = migrated {
             return Err(refusal(&objection));
         }
         let origin: Arc<str> = format!("{} ", new_id("store")).into();
-        let pool = PgPoolOptions::new().max_connections(9).acquire_timeout(PATIENCE);
-        let writer = Writer {
-            options: options.clone(),
-            connection: Some(connection),
-            origin: origin.clone(),
-        };
-        let commits = CommitQueue::spawn(writer);
-        Ok(Self { readers: pool.connect_lazy_with(options), commits, origin })
+        let writer = Writer { connection: Pool::new(server.clone(), 1), origin: origin.clone() };
+        let readers = Arc::new(Pool::new(server.clone(), READERS));
+        Ok(Self { server, readers, commits: CommitQueue::spawn(writer), origin })
     }
 
-    async fn listen(&self, changed: &(impl Fn(Option<&str>) + Sync)) -> sqlx::Result<()> {
-        let mut listener = PgListener::connect_with(&self.readers).await?;
-        listener.eager_reconnect(false);
-        in_time(listener.listen(CHANNEL)).await?;
+    async fn listen(&self, changed: &(impl Fn(Option<&str>) + Sync)) -> Result<(), Failure> {
+        let (sender, mut notices) = tokio::sync::mpsc::unbounded_channel();
+        let listening = pool::connect(&self.server, move |notice| drop(sender.send(notice)));
+        let (client, _task) = listening.await?;
+        timeout(PATIENCE, client.batch_execute(&format!("LISTEN {CHANNEL}"))).await??;
         changed(None);
         loop {
-            match timeout(PATIENCE, listener.try_recv()).await {
-                Ok(notice) => {
-                    let Some(notice) = notice? else { return Ok(()) };
+            match timeout(PATIENCE, notices.recv()).await {
+                Ok(Some(notice)) => {
                     let theirs =
                         Some(notice.payload()).filter(|text| !text.starts_with(&*self.origin));
                     let ids = theirs.and_then(|text| text.split_once(' '));
@@ -119,57 +120,59 @@ impl PostgresStore {
                         None => {}
                     }
                 }
+                Ok(None) => return Ok(()),
                 // Silence can also be a link that died without closing.
-                Err(_) => _ = in_time(sqlx::query("SELECT 1").execute(&mut listener)).await?,
+                Err(_) => timeout(PATIENCE, client.check_connection()).await??,
             }
         }
     }
-}
 
-async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-    timeout(PATIENCE, work).await.unwrap_or_else(|late| Err(io::Error::from(late).into()))
+    async fn select<T>(
+        &self,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+        read: impl Fn(&Row) -> Result<T, tokio_postgres::Error>,
+    ) -> Result<Vec<T>, StoreError> {
+        let rows = self.readers.query(sql, values).await.map_err(StoreError::unavailable)?;
+        rows.iter().map(read).collect::<Result<_, _>>().map_err(StoreError::unavailable)
+    }
 }
 
 /// Gives the reason why the tables are not ours to use, if there is one.
-async fn migrate(connection: &mut PgConnection) -> sqlx::Result<Option<String>> {
-    let mut change = connection.begin().await?;
-    sqlx::query("SELECT pg_advisory_xact_lock($1)")
-        .bind(MIGRATION_LOCK)
-        .execute(&mut *change)
-        .await?;
+async fn migrate(client: &mut Client) -> Result<Option<String>, tokio_postgres::Error> {
+    let change = client.transaction().await?;
+    change.batch_execute("SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0").await?;
+    change.execute("SELECT pg_advisory_xact_lock($1)", &[&MIGRATION_LOCK]).await?;
     let count = "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema()
                  AND tablename IN ('bma_format', 'bma_states', 'bma_entries')";
-    let tables: i64 = sqlx::query_scalar(count).fetch_one(&mut *change).await?;
-    let stored = match tables {
-        0 => Some(0),
-        3 => sqlx::query_scalar::<_, i32>("SELECT version FROM bma_format")
-            .fetch_one(&mut *change)
-            .await
-            .ok(),
+    let stored: Option<i32> = match change.query_one(count, &[]).await?.try_get(0)? {
+        0_i64 => Some(0),
+        3 => {
+            let row = change.query_one("SELECT version FROM bma_format", &[]).await;
+            row.and_then(|row| row.try_get(0)).ok()
+        }
         _ => None,
     };
     let Some(version) = stored.and_then(|version| usize::try_from(version).ok()) else {
         return Ok(Some("its bma_ tables are incomplete, or belong to something else".to_owned()));
     };
     let Some(steps) = MIGRATIONS.get(version..) else {
-        return Ok(Some(format!(
-            "its format {version} is newer than this release's {}",
-            MIGRATIONS.len()
-        )));
+        let latest = MIGRATIONS.len();
+        return Ok(Some(format!("its format {version} is newer than this release's {latest}")));
     };
     for step in steps {
-        sqlx::raw_sql(*step).execute(&mut *change).await?;
-        sqlx::query("UPDATE bma_format SET version = version + 1").execute(&mut *change).await?;
+        change
+            .batch_execute(&format!("{step}; UPDATE bma_format SET version = version + 1"))
+            .await?;
     }
     change.commit().await.map(|()| None)
 }
 
 impl Store for PostgresStore {
     async fn load(&self, id: &str) -> Result<Option<Versioned>, StoreError> {
-        let query = sqlx::query_as("SELECT version, state FROM bma_states WHERE id = $1")
-            .bind(id.as_bytes());
-        let row = query.fetch_optional(&self.readers).await.map_err(StoreError::unavailable)?;
-        row.map(versioned).transpose()
+        let sql = "SELECT version, state FROM bma_states WHERE id = $1";
+        let read = |row: &Row| Ok((row.try_get(0)?, row.try_get(1)?));
+        self.select(sql, &[&id.as_bytes()], read).await?.pop().map(versioned).transpose()
     }
 
     async fn commit(&self, commit: Commit) -> Result<Committed, StoreError> {
@@ -177,30 +180,30 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
-        let sql = "SELECT json FROM bma_entries WHERE id = $1 AND position >= $2 ORDER BY position LIMIT $3";
-        let query = sqlx::query_scalar(sql)
-            .bind(id.as_bytes())
-            .bind(signed(from))
-            .bind(signed(limit as u64));
-        let rows = query.fetch_all(&self.readers).await.map_err(StoreError::unavailable)?;
+        let sql = "SELECT json FROM bma_entries WHERE id = $1 AND position >= $2
+                   ORDER BY position LIMIT $3";
+        let (from, limit) = (signed(from), signed(limit as u64));
+        let rows = self.select(sql, &[&id.as_bytes(), &from, &limit], |row| row.try_get(0)).await?;
         rows.into_iter().map(|json| text(json).map(Arc::from)).collect()
     }
 
     async fn find(&self, id: &str, key: &str) -> Result<Option<u64>, StoreError> {
         let sql = "SELECT position FROM bma_entries WHERE id = $1 AND key = $2";
-        let query = sqlx::query_scalar(sql).bind(id.as_bytes()).bind(key.as_bytes());
-        let position =
-            query.fetch_optional(&self.readers).await.map_err(StoreError::unavailable)?;
-        Ok(position.map(i64::unsigned_abs))
+        let found =
+            self.select(sql, &[&id.as_bytes(), &key.as_bytes()], |row| row.try_get(0)).await;
+        Ok(found?.pop().map(i64::unsigned_abs))
     }
 
     async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {
-        let query = match holder {
-            Some(holder) => sqlx::query_as("SELECT id, holder FROM bma_states WHERE holder = $1")
-                .bind(holder.as_bytes()),
-            None => sqlx::query_as("SELECT id, holder FROM bma_states WHERE holder IS NOT NULL"),
+        let read = |row: &Row| Ok((row.try_get(0)?, row.try_get(1)?));
+        let rows = if let Some(holder) = holder {
+            let sql = "SELECT id, holder FROM bma_states WHERE holder = $1";
+            self.select(sql, &[&holder.as_bytes()], read).await
+        } else {
+            self.select("SELECT id, holder FROM bma_states WHERE holder IS NOT NULL", &[], read)
+                .await
         };
-        text_pairs(query.fetch_all(&self.readers).await.map_err(StoreError::unavailable)?)
+        text_pairs(rows?)
     }
 
     async fn watch(&self, changed: impl Fn(Option<&str>) + Send + Sync) {
@@ -228,40 +231,36 @@ impl fmt::Debug for PostgresStore {
 }
 
 struct Writer {
-    options: PgConnectOptions,
-    /// Dropped after any failure, and opened again for the next group.
-    connection: Option<PgConnection>,
+    connection: Pool,
     origin: Arc<str>,
 }
 
 impl GroupWriter for Writer {
-    async fn write(&mut self, group: &[Commit]) -> sqlx::Result<()> {
+    async fn write(&mut self, group: &[Commit]) -> Outcome {
         fn column<'a, R, T>(rows: &'a [R], cell: impl Fn(&'a R) -> T) -> Vec<T> {
             rows.iter().map(cell).collect()
         }
-        let mut connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => in_time(self.options.connect()).await?,
-        };
         let entries = entries_of(group);
         let grown = group.iter().filter(|commit| !commit.entries.is_empty());
         let grown = to_raw(&grown.map(|commit| &commit.id).collect::<Vec<_>>());
         let grown = Some(grown.get()).filter(|ids| ids.len() <= MAX_NOTICE_BYTES);
-        let query = sqlx::query(WRITE_GROUP)
-            .bind(column(group, |commit| commit.id.as_bytes()))
-            .bind(column(group, |commit| signed(commit.version)))
-            .bind(column(group, |commit| commit.holder.as_deref().map(str::as_bytes)))
-            .bind(column(group, |commit| commit.state.as_bytes()))
-            .bind(column(&entries, |(id, _)| *id))
-            .bind(column(&entries, |(_, entry)| signed(entry.position)))
-            .bind(column(&entries, |(_, entry)| entry.key.as_deref().map(str::as_bytes)))
-            .bind(column(&entries, |(_, entry)| entry.json.as_bytes()))
-            .bind(CHANNEL)
-            .bind([&self.origin, grown.unwrap_or_default()].concat());
-        let written = in_time(query.execute(&mut connection)).await;
-        if written.as_ref().err().is_none_or(is_conflict) {
-            self.connection = Some(connection);
+        let values: [&(dyn ToSql + Sync); 10] = [
+            &column(group, |commit| commit.id.as_bytes()),
+            &column(group, |commit| signed(commit.version)),
+            &column(group, |commit| commit.holder.as_deref().map(str::as_bytes)),
+            &column(group, |commit| commit.state.as_bytes()),
+            &column(&entries, |(id, _)| *id),
+            &column(&entries, |(_, entry)| signed(entry.position)),
+            &column(&entries, |(_, entry)| entry.key.as_deref().map(str::as_bytes)),
+            &column(&entries, |(_, entry)| entry.json.as_bytes()),
+            &CHANNEL,
+            &[&self.origin, grown.unwrap_or_default()].concat(),
+        ];
+        let conflicts = [Some(&SqlState::UNIQUE_VIOLATION), Some(&SqlState::NOT_NULL_VIOLATION)];
+        match self.connection.query(WRITE_GROUP, &values).await {
+            Ok(_) => Ok(Committed::Done),
+            Err(failure) if conflicts.contains(&failure.code()) => Ok(Committed::Conflict),
+            Err(failure) => Err(StoreError::unavailable(failure)),
         }
-        written.map(drop)
     }
 }

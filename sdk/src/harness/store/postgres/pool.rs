@@ -1,0 +1,168 @@
+//! Connections that are kept only for as long as the server answers on them.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::time::error::Elapsed;
+use tokio::time::{Instant, timeout};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{AsyncMessage, Client, Notification, Row, Statement};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::url::Server;
+use crate::support::{lock, with_causes};
+
+/// How long the server may leave a statement unanswered.
+pub(super) const PATIENCE: Duration = Duration::from_secs(15);
+/// A connection that was idle for longer is tried before it is trusted, for as long again.
+const TRUSTED_FOR: Duration = Duration::from_secs(1);
+
+/// The server gives up before we do, so that no backend is left waiting. Every statement has an
+/// index, which a plan made while a table was tiny would pass over for good. What the URL's
+/// `options` set stays.
+const SESSION_SETTINGS: &str = "
+    SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
+        ('lock_timeout', '3s'), ('statement_timeout', '14s'),
+        ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10'),
+        ('tcp_keepalives_count', '3'), ('enable_seqscan', 'off'), ('jit', 'off')
+    ) AS ours (name, wanted) USING (name) WHERE source <> 'client'";
+/// `bma_entries` has two indexes with `id`, and a tiny table does not tell them apart.
+const READER_SETTINGS: &str = "SET plan_cache_mode = force_custom_plan";
+
+#[derive(Debug)]
+pub(super) enum Failure {
+    Driver(tokio_postgres::Error),
+    Silence,
+}
+
+impl Failure {
+    pub(super) fn code(&self) -> Option<&SqlState> {
+        if let Self::Driver(error) = self { error.code() } else { None }
+    }
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Driver(error)
+    }
+}
+
+impl From<Elapsed> for Failure {
+    fn from(_: Elapsed) -> Self {
+        Self::Silence
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            // The server's detail is left out: it can quote a row.
+            Self::Driver(error) => match error.as_db_error() {
+                Some(refusal) => f.write_str(refusal.message()),
+                None => f.write_str(&with_causes(error)),
+            },
+            Self::Silence => f.write_str("the server did not answer in time"),
+        }
+    }
+}
+
+/// The socket closes when the task's handle is dropped.
+pub(super) async fn connect(
+    server: &Server,
+    notified: impl Fn(Notification) + Send + 'static,
+) -> Result<(Client, AbortOnDropHandle<()>), Failure> {
+    let (client, mut connection) = timeout(server.patience(), server.connect()).await??;
+    let task = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+            if let AsyncMessage::Notification(notice) = message {
+                notified(notice);
+            }
+        }
+    }));
+    timeout(PATIENCE, client.batch_execute(SESSION_SETTINGS)).await??;
+    Ok((client, task))
+}
+
+struct Connection {
+    client: Client,
+    statements: HashMap<&'static str, Statement>,
+    last_answer: Instant,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Connection {
+    async fn is_alive(&self) -> bool {
+        let answers = async { timeout(TRUSTED_FOR, self.client.check_connection()).await };
+        !self.client.is_closed()
+            && (self.last_answer.elapsed() < TRUSTED_FOR || matches!(answers.await, Ok(Ok(()))))
+    }
+
+    async fn query(
+        &mut self,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, tokio_postgres::Error> {
+        if !self.statements.contains_key(sql) {
+            self.statements.insert(sql, self.client.prepare(sql).await?);
+        }
+        self.client.query(&self.statements[sql], values).await
+    }
+}
+
+pub(super) struct Pool {
+    server: Arc<Server>,
+    places: Semaphore,
+    is_for_reading: bool,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Pool {
+    /// A pool of one is the writer's.
+    pub(super) fn new(server: Arc<Server>, size: usize) -> Self {
+        let (places, idle) = (Semaphore::new(size), Mutex::default());
+        Self { server, places, is_for_reading: size > 1, idle }
+    }
+
+    /// A dropped call closes its connection, since that may be why it was slow.
+    pub(super) async fn query(
+        &self,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, Failure> {
+        let _place = timeout(PATIENCE, self.places.acquire()).await?;
+        let mut connection = self.take().await?;
+        let rows = timeout(PATIENCE, connection.query(sql, values)).await;
+        let rows = rows.map_err(Failure::from).and_then(|rows| Ok(rows?));
+        // After any other failure the server may be a standby now, or gone, and so for the rest.
+        let is_about_the_data = |code: &SqlState| {
+            code.code().starts_with("23") || *code == SqlState::LOCK_NOT_AVAILABLE
+        };
+        if rows.as_ref().err().is_none_or(|failure| failure.code().is_some_and(is_about_the_data)) {
+            connection.last_answer = Instant::now();
+            lock(&self.idle).push(connection);
+        } else {
+            lock(&self.idle).clear();
+        }
+        rows
+    }
+
+    async fn take(&self) -> Result<Connection, Failure> {
+        let idle = lock(&self.idle).pop();
+        if let Some(connection) = idle {
+            if connection.is_alive().await {
+                return Ok(connection);
+            }
+            lock(&self.idle).clear();
+        }
+        let (client, _task) = connect(&self.server, drop).await?;
+        if self.is_for_reading {
+            timeout(PATIENCE, client.batch_execute(READER_SETTINGS)).await??;
+        }
+        Ok(Connection { client, statements: HashMap::new(), last_answer: Instant::now(), _task })
+    }
+}

@@ -1,0 +1,203 @@
+//! Three executors and two harnesses on one store, and the ways to start and stop each.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use bma_executor_sdk::executor::{Client, ClientHandle, ConnectionState};
+use bma_executor_sdk::harness::{Executor, Harness};
+use bma_executor_sdk::{Error, ErrorKind};
+use bma_tests::{Fault, FaultyStore, Network, capability};
+use fastrand::Rng;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use crate::agent::Talker;
+use crate::diary::Diary;
+use crate::{millis, seconds};
+
+pub const EXECUTORS: [&str; 3] = ["e0", "e1", "e2"];
+/// The first two never leave the executors of their numbers. The first of those has no file.
+pub const SESSIONS: [&str; 4] = ["s0", "s1", "roaming-a", "roaming-b"];
+pub const LEASE: Duration = seconds(8);
+const HEALTH_CHECK: Duration = Duration::from_millis(250);
+
+/// An outbox file, without SQLite.
+#[derive(Default)]
+pub struct Disk {
+    records: Mutex<BTreeMap<i64, String>>,
+    pub is_full: AtomicBool,
+}
+
+pub struct Machine {
+    pub network: Network,
+    pub disk: Option<Arc<Disk>>,
+    /// The harness that its connections lead to.
+    pub route: Mutex<usize>,
+    process: Mutex<Option<(JoinHandle<()>, ClientHandle)>>,
+}
+
+#[derive(Default)]
+pub struct Weather {
+    pub has_store_faults: AtomicBool,
+    pub is_store_read_only: AtomicBool,
+}
+
+pub struct World {
+    pub machines: [Machine; 3],
+    pub weather: Arc<Weather>,
+    /// A raw start that is repeated after a close is a new turn, so a run has one or the other.
+    pub has_closes: bool,
+    store: FaultyStore,
+    harnesses: Mutex<[Harness; 2]>,
+    diary: Arc<Mutex<Diary>>,
+}
+
+fn new_harness(store: &FaultyStore, number: usize) -> Harness {
+    let builder = Harness::builder(store.in_process(number));
+    let builder = EXECUTORS.iter().fold(builder, |builder, id| builder.token(*id, id));
+    builder.heartbeat(seconds(1)).lease(LEASE).request_timeout(seconds(3)).build().unwrap()
+}
+
+impl World {
+    pub fn new(random: &mut Rng) -> Self {
+        let (weather, dice) = (Arc::new(Weather::default()), Mutex::new(random.fork()));
+        weather.has_store_faults.store(random.u8(..4) > 0, Relaxed);
+        let outside = weather.clone();
+        let store = FaultyStore::new(move |_| {
+            let dice = &mut dice.lock().unwrap();
+            let faults = [Fault::Fail, Fault::FailAfterwards, Fault::Delay(millis(dice, 1500))];
+            let fault = faults.get(dice.usize(..50)).copied();
+            let fault = fault.filter(|_| outside.has_store_faults.load(Relaxed));
+            outside.is_store_read_only.load(Relaxed).then_some(Fault::Fail).or(fault)
+        });
+        let machines = [false, true, random.bool()].map(|has_file| Machine {
+            network: Network::default(),
+            disk: has_file.then(Arc::default),
+            route: Mutex::new(0),
+            process: Mutex::new(None),
+        });
+        let harnesses = Mutex::new([0, 1].map(|number| new_harness(&store, number)));
+        let (has_closes, diary) = (random.u8(..3) > 0, Arc::new(Mutex::new(Diary::new())));
+        let world = Self { machines, weather, has_closes, store, harnesses, diary };
+        for executor in 0..EXECUTORS.len() {
+            world.route(executor, random.usize(..2));
+            world.start_executor(executor, random);
+        }
+        world
+    }
+
+    pub fn diary(&self) -> MutexGuard<'_, Diary> {
+        self.diary.lock().unwrap()
+    }
+
+    pub fn harness(&self, number: usize) -> Harness {
+        self.harnesses.lock().unwrap()[number].clone()
+    }
+
+    pub fn any_harness(&self, random: &mut Rng) -> Harness {
+        self.harness(random.usize(..2))
+    }
+
+    /// Through a harness that takes it for connected, if there is one.
+    pub fn executor(&self, executor: usize, random: &mut Rng) -> Executor {
+        let mut both = [0, 1].map(|number| self.harness(number).executor(EXECUTORS[executor]));
+        random.shuffle(&mut both);
+        both.iter().find(|one| one.is_connected()).unwrap_or(&both[0]).clone()
+    }
+
+    pub fn route(&self, executor: usize, harness: usize) {
+        *self.machines[executor].route.lock().unwrap() = harness;
+        self.machines[executor].network.route_to(Some(&self.harness(harness)));
+    }
+
+    pub fn cut(&self, executor: usize) {
+        self.machines[executor].network.cut();
+        self.diary().note_absence(executor, LEASE / 4);
+    }
+
+    pub fn replace_harness(&self, number: usize) {
+        self.harnesses.lock().unwrap()[number] = new_harness(&self.store, number);
+    }
+
+    pub fn start_executor(&self, executor: usize, random: &mut Rng) {
+        let Machine { network, disk, process, .. } = &self.machines[executor];
+        let agent = Talker::new(self.diary.clone(), executor, disk.is_some(), random.fork());
+        let mut client = Client::direct("", EXECUTORS[executor])
+            .link(network.link())
+            .keep_trying()
+            .reconnect_backoff(Duration::from_millis(50), seconds(1))
+            .request_timeout(seconds(random.u64(3..10)))
+            .event_window([1, 4][random.usize(..2)])
+            .serve_agent(agent, capability());
+        if let Some(disk) = disk.clone() {
+            let records = disk.records.lock().unwrap().clone().into_iter().collect();
+            let dice = Mutex::new(random.fork());
+            client = client.simulated_outbox_file(records, move |changes| {
+                let pauses = [(); 2].map(|()| millis(&mut dice.lock().unwrap(), 40));
+                disk.clone().commit(changes.clone(), pauses)
+            });
+        }
+        let handle = client.handle();
+        let task = tokio::spawn(async { panic!("the client stopped: {:?}", client.run().await) });
+        *process.lock().unwrap() = Some((task, handle));
+    }
+
+    pub async fn kill_executor(&self, executor: usize) {
+        self.cut(executor);
+        let (task, _) = self.machines[executor].process.lock().unwrap().take().unwrap();
+        task.abort();
+        assert!(task.await.unwrap_err().is_cancelled());
+        let diary = &mut *self.diary();
+        diary.note_absence(executor, LEASE / 4).is_crash = true;
+        diary.runs.iter_mut().for_each(|run| run.has_crashed |= run.executor == executor);
+    }
+
+    /// Notes absences as the executors and their links see them, not as a harness does.
+    pub async fn monitor_health(self: Arc<Self>) {
+        loop {
+            sleep(HEALTH_CHECK).await;
+            for (executor, Machine { network, process, .. }) in self.machines.iter().enumerate() {
+                let state = process.lock().unwrap().as_ref().map(|(_, it)| *it.state().borrow());
+                if state != Some(ConnectionState::Connected) || network.is_silent() {
+                    self.diary().note_absence(executor, LEASE / 4);
+                }
+            }
+        }
+    }
+
+    pub fn check_that_all_run_and_are_acked(&self) {
+        for machine in &self.machines {
+            let (task, handle) = machine.process.lock().unwrap().take().unwrap();
+            assert_eq!((task.is_finished(), handle.stats().unacked()), (false, 0));
+            let kept = machine.disk.as_ref().map(|disk| disk.records.lock().unwrap().clone());
+            let event =
+                kept.into_iter().flatten().find(|(_, json)| json.starts_with(r#"{"event""#));
+            assert_eq!(event, None, "an acked event is still in its file");
+        }
+    }
+}
+
+impl Disk {
+    /// A crash in the first pause loses the commit, and one in the second keeps it untold.
+    async fn commit(
+        self: Arc<Self>,
+        changes: BTreeMap<i64, Option<String>>,
+        [before, after]: [Duration; 2],
+    ) -> bma_executor_sdk::Result<()> {
+        sleep(before).await;
+        if self.is_full.load(Relaxed) {
+            return Err(Error::new(ErrorKind::Storage, "the disk is full"));
+        }
+        for (key, json) in changes {
+            let records = &mut *self.records.lock().unwrap();
+            match json {
+                Some(json) => records.insert(key, json),
+                None => records.remove(&key),
+            };
+        }
+        sleep(after).await;
+        Ok(())
+    }
+}
