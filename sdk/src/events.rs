@@ -8,6 +8,10 @@ use crate::protocol::types::{
     SessionStatusIdleEvent, StopReason, StopReasonType, TurnOutcome,
 };
 
+/// A member of our own, on a delta that could wait no longer for the events before it. The
+/// protocol lets it overtake them; our harness drops it, to keep the agent's order.
+pub(crate) const OVERTAKES: &str = "overtakes_events";
+
 pub(crate) fn error_event(code: &str, message: &str) -> AgentEvent {
     SessionErrorEvent::new(AgentErrorInfo::new(code).with_message(message)).into()
 }

@@ -12,7 +12,7 @@ use super::journal::{Journal, Record};
 use super::outbox::{Answer, Effects, Event, Ticket};
 use super::session::{Flush, Phase, Session};
 use super::state::{Admission, Shared, State, stopped};
-use crate::events::{error_event, idle_event, to_raw};
+use crate::events::{OVERTAKES, error_event, idle_event, to_raw};
 use crate::protocol::methods::{self, Method};
 use crate::protocol::types::{AgentErrorCode, StopReasonType, TurnOutcome};
 use crate::protocol::types::{
@@ -24,6 +24,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Deltas that wait for earlier events are dropped beyond this.
 const MAX_HELD_DELTA_BYTES: usize = 4 << 20;
+const MAX_DELTA_HOLD: std::time::Duration = std::time::Duration::from_secs(3);
 
 /// `SessionEventParams` with the event left as JSON text, so that it is serialised once however
 /// often it is sent. A test holds it to the generated type.
@@ -245,23 +246,47 @@ impl Shared {
     }
 }
 
-impl State {
+impl Shared {
     /// Sends a delta once the events before it are stored, so that it does not overtake them.
-    pub(super) fn send_delta(&mut self, delta: SessionEventDeltaParams) {
-        let (Some(peer), Some(session)) = (&self.peer, self.sessions.get_mut(&*delta.session_id))
-        else {
-            return;
-        };
+    pub(super) fn send_delta(self: &Arc<Self>, state: &mut State, delta: SessionEventDeltaParams) {
+        let session = state.sessions.get_mut(&*delta.session_id);
+        let (Some(peer), Some(session)) = (&state.peer, session) else { return };
         match session.outbox.events().back() {
             None => drop(peer.try_notify::<methods::SessionEventDelta>(&delta)),
-            Some(last) if self.held_delta_bytes < MAX_HELD_DELTA_BYTES => {
-                self.held_delta_bytes += weight_of(&delta);
+            Some(last) if state.held_delta_bytes < MAX_HELD_DELTA_BYTES => {
+                if session.held_deltas.back().is_none_or(|(after, _)| *after != last.serial) {
+                    self.release_deltas_later(delta.session_id.as_str().into(), last.serial);
+                }
+                state.held_delta_bytes += weight_of(&delta);
                 session.held_deltas.push_back((last.serial, delta));
             }
             Some(_) => {}
         }
     }
 
+    fn release_deltas_later(self: &Arc<Self>, session_id: Arc<str>, serial: i64) {
+        let shared = Arc::downgrade(self);
+        spawn_if_running(async move {
+            tokio::time::sleep(MAX_DELTA_HOLD).await;
+            let Some(shared) = shared.upgrade() else { return };
+            let state = &mut *shared.lock();
+            while let Some(session) = state.sessions.get_mut(&session_id)
+                && session.held_deltas.front().is_some_and(|(after, _)| *after <= serial)
+                && let Some((_, mut delta)) = session.held_deltas.pop_front()
+            {
+                state.held_delta_bytes -= weight_of(&delta);
+                let _ = delta.set_member(OVERTAKES, true.into());
+                state
+                    .peer
+                    .iter()
+                    .for_each(|peer| drop(peer.try_notify::<methods::SessionEventDelta>(&delta)));
+            }
+            shared.pump(state, &session_id);
+        });
+    }
+}
+
+impl State {
     pub(super) fn drop_held_deltas(&mut self) {
         if std::mem::take(&mut self.held_delta_bytes) > 0 {
             self.sessions.values_mut().for_each(|session| session.held_deltas.clear());

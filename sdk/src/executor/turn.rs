@@ -236,7 +236,7 @@ impl Turn {
     }
 
     /// Sends a preview of a coming message or thinking event. `index` is the content block that
-    /// the text adds to. It leaves once the events before it are stored. A delta is never resent,
+    /// the text adds to. It waits up to 3 s for the events before it to be stored. A delta is never resent,
     /// and is dropped while offline, when 4 MiB of them are waiting, or if it is over 128 KiB.
     pub fn delta(&self, event_id: &EventId, kind: EventDeltaType, index: u32, text: &str) {
         if text.len() <= MAX_DELTA_BYTES {
@@ -245,7 +245,7 @@ impl Turn {
                 SessionEventDeltaParams::new(id, kind, index.into(), session_id, text, turn_id);
             let state = &mut *self.0.shared.lock();
             if self.live_in(state).is_ok() {
-                state.send_delta(delta);
+                self.0.shared.send_delta(state, delta);
             }
         }
     }

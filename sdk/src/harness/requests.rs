@@ -13,6 +13,7 @@ use super::connection::{Connection, Declared, Registering, millis};
 use super::entry::Received;
 use super::hub::{Hub, require_ids, run_in_order};
 use super::{Executor, StoredEvent};
+use crate::events::OVERTAKES;
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -199,6 +200,8 @@ impl Inbound for Requests {
         match method {
             m::SessionEventDelta::NAME => {
                 let delta = decode::<SessionEventDeltaParams>(params).ok();
+                let delta = delta
+                    .filter(|it| !params.contains(OVERTAKES) || it.member(OVERTAKES).is_none());
                 if let Some((delta, room)) =
                     delta.filter(|d| is_valid_id(&d.session_id)).zip(room())
                 {
