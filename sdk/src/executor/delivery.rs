@@ -252,7 +252,7 @@ impl Shared {
         let session = state.sessions.get_mut(&*delta.session_id);
         let (Some(peer), Some(session)) = (&state.peer, session) else { return };
         match session.outbox.events().back() {
-            None => drop(peer.try_notify::<methods::SessionEventDelta>(&delta)),
+            None => _ = peer.try_notify::<methods::SessionEventDelta>(&delta),
             Some(last) if state.held_delta_bytes < MAX_HELD_DELTA_BYTES => {
                 if session.held_deltas.back().is_none_or(|(after, _)| *after != last.serial) {
                     self.release_deltas_later(delta.session_id.as_str().into(), last.serial);
@@ -276,10 +276,10 @@ impl Shared {
             {
                 state.held_delta_bytes -= weight_of(&delta);
                 let _ = delta.set_member(OVERTAKES, true.into());
-                state
+                _ = state
                     .peer
-                    .iter()
-                    .for_each(|peer| drop(peer.try_notify::<methods::SessionEventDelta>(&delta)));
+                    .as_ref()
+                    .map(|it| it.try_notify::<methods::SessionEventDelta>(&delta));
             }
             shared.pump(state, &session_id);
         });
