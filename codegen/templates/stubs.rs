@@ -1,9 +1,13 @@
 //! For each end, typed calls over any transport, and a handler trait with its dispatcher.
 
-use std::future::{Future, ready};
+use std::any::TypeId;
+use std::future::Future;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use super::capability::Capability;
-use super::methods::{self, Method};
+use super::methods::{self, Method, MethodInfo};
 
 /// Carries calls to the peer.
 pub trait Transport {
@@ -74,6 +78,23 @@ impl std::fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
+
+/// The future of a handler's default. Its type tells a default from a method that is overridden.
+struct Unserved<T, E>(Refusal, PhantomData<fn() -> (T, E)>);
+
+impl<T, E: From<Refusal>> Future for Unserved<T, E> {
+    type Output = Result<T, E>;
+
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
+        Poll::Ready(Err(self.0.clone().into()))
+    }
+}
+
+fn if_overridden<M: Method, H: 'static, E: 'static, F: Future<Output = Result<M::Result, E>> + 'static>(
+    _: impl Fn(&'static H, M::Params) -> F,
+) -> Option<&'static MethodInfo> {
+    (TypeId::of::<F>() != TypeId::of::<Unserved<M::Result, E>>()).then_some(M::INFO)
+}
 
 fn decode<M: Method>(params: &str) -> Result<M::Params, Refusal> {
     serde_json::from_str(params).map_err(|error| Refusal::invalid_params(&error))

@@ -1,6 +1,7 @@
 //! The one error type of the sdk.
 
 use std::fmt::{self, Write as _};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,7 +41,8 @@ pub enum ErrorKind {
     Stopped,
 }
 
-/// An error of the sdk. Its text holds no credential and no control character.
+/// An error of the sdk. Its text holds no credential and no control character, and includes that
+/// of its [`source`](std::error::Error::source), such as an `io::Error` or a `StoreError`.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -50,13 +52,42 @@ struct Details {
     message: String,
     rpc: Option<JsonRpcError>,
     retry_after: Duration,
+    source: Option<Arc<AssertUnwindSafe<Cause>>>,
 }
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 impl Error {
     /// An error of your own, for a token source or a method handler.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string();
-        Self(Arc::new(Details { kind, message, rpc: None, retry_after: Duration::ZERO }))
+        Self(Arc::new(Details {
+            kind,
+            message,
+            rpc: None,
+            retry_after: Duration::ZERO,
+            source: None,
+        }))
+    }
+
+    /// Its text tells of every cause, which hyper and tokio-postgres leave out of their own.
+    pub(crate) fn caused(
+        kind: ErrorKind,
+        what: impl fmt::Display,
+        cause: impl Into<Cause>,
+    ) -> Self {
+        let cause: Cause = cause.into();
+        let mut message = what.to_string();
+        for link in std::iter::successors(Some(&*cause as &dyn std::error::Error), |it| it.source())
+        {
+            let text = link.to_string();
+            if !message.contains(&text) {
+                message = format!("{message}: {text}");
+            }
+        }
+        let mut error = Self::new(kind, message);
+        Arc::make_mut(&mut error.0).source = Some(Arc::new(AssertUnwindSafe(cause)));
+        error
     }
 
     /// What to branch on.
@@ -98,10 +129,6 @@ impl Error {
 
     pub(crate) fn busy(message: &str) -> Self {
         retryable(Code::EXECUTOR_BUSY, message).into()
-    }
-
-    pub(crate) fn invalid_params(error: &serde_json::Error) -> Self {
-        Refusal::invalid_params(error).into()
     }
 
     pub(crate) fn too_large(message: impl Into<String>) -> Self {
@@ -173,7 +200,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_ref().map(|cause| &*cause.0 as _)
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -12,8 +12,10 @@ use crate::protocol::types::{
 /// protocol lets it overtake them; our harness drops it, to keep the agent's order.
 pub(crate) const OVERTAKES: &str = "overtakes_events";
 
-pub(crate) fn error_event(code: &str, message: &str) -> AgentEvent {
-    SessionErrorEvent::new(AgentErrorInfo::new(code).with_message(message)).into()
+/// The two events that end a turn as failed.
+pub(crate) fn failure_events(code: &str, message: &str, stop: StopReasonType) -> [AgentEvent; 2] {
+    let error = SessionErrorEvent::new(AgentErrorInfo::new(code).with_message(message));
+    [error.into(), idle_event(stop, TurnOutcome::Failed)]
 }
 
 pub(crate) fn idle_event(stop: StopReasonType, outcome: TurnOutcome) -> AgentEvent {

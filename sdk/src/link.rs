@@ -1,10 +1,12 @@
 //! Byte streams that an executor reaches without a URL.
 
+use std::io;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::support::debug_as;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -17,6 +19,7 @@ pub(crate) type BoxStream = Box<dyn Stream>;
 /// The stream carries the same upgrade, frames and close codes as a socket. `Harness::pair` gives
 /// a link inside one process, and `Client::over` connects through one.
 #[derive(Clone)]
+#[must_use]
 pub struct Link(Arc<dyn Fn() -> BoxFuture<'static, io::Result<BoxStream>> + Send + Sync>);
 
 impl Link {
@@ -37,8 +40,4 @@ impl Link {
     }
 }
 
-impl fmt::Debug for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Link").finish_non_exhaustive()
-    }
-}
+debug_as!(Link);

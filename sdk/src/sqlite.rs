@@ -1,13 +1,12 @@
 //! Opens one of our SQLite files: makes it, migrates it, or refuses it untouched.
 
-use std::fmt::Display;
 use std::path::Path;
 use std::time::Duration;
 
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, QueryBuilder, Sqlite, SqliteConnection};
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// Long enough for a process that was just killed to let go of the file.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,18 +35,20 @@ pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
 }
 
 impl Format {
-    pub(crate) fn refusal(&self, path: &Path, cause: impl Display) -> Error {
-        Error::new(
-            ErrorKind::Storage,
-            format!("cannot use {} as the {}: {cause}", path.display(), self.name),
-        )
+    pub(crate) fn refusal(
+        &self,
+        path: &Path,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Error {
+        let what = format!("cannot use {} as the {}", path.display(), self.name);
+        Error::caused(ErrorKind::Storage, what, cause)
     }
 
     pub(crate) async fn open(&self, path: &Path) -> Result<SqliteConnection> {
         // Absolute, so that SQLite reads no name as `:memory:` or as a URI.
         let file = std::path::absolute(path).map_err(|error| self.refusal(path, error))?;
         create_private(&file).map_err(|error| self.refusal(path, error))?;
-        let failed = |error| self.refusal(path, explain(&error));
+        let failed = |error| self.refusal(path, explain(error));
         let mut connection = options(&file).connect().await.map_err(failed)?;
         let error = match self.prepare(&mut connection).await {
             Ok(None) => return Ok(connection),
@@ -114,12 +115,12 @@ pub(crate) async fn commit_script(
     written.map(drop)
 }
 
-fn explain(error: &sqlx::Error) -> String {
+fn explain(error: sqlx::Error) -> Box<dyn std::error::Error + Send + Sync> {
     let code = error.as_database_error().and_then(|error| error.code()?.parse::<i32>().ok());
     match code.map(|extended| extended & 0xff) {
-        Some(SQLITE_BUSY) => "it is in use by another process".to_owned(),
-        Some(SQLITE_CORRUPT | SQLITE_NOTADB) => "it is damaged, or is no database".to_owned(),
-        _ => error.to_string(),
+        Some(SQLITE_BUSY) => "it is in use by another process".into(),
+        Some(SQLITE_CORRUPT | SQLITE_NOTADB) => "it is damaged, or is no database".into(),
+        _ => error.into(),
     }
 }
 

@@ -1,11 +1,13 @@
-//! Ids, time and locks, as both ends use them.
+//! Ids, params, time and locks, as both ends use them.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, SecondsFormat, Utc};
+
+use crate::error::{Error, Result};
+use crate::protocol::stubs::Refusal;
+use crate::protocol::types::JsonRpcErrorCode as Code;
 
 /// The longest id that either end takes from its peer, since ids are remembered.
 pub(crate) const MAX_ID_BYTES: usize = 512;
@@ -17,18 +19,24 @@ pub(crate) fn is_valid_id(id: &str) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len())
 }
 
+pub(crate) fn decode<'a, T: serde::Deserialize<'a>>(params: &'a str) -> Result<T> {
+    serde_json::from_str(params).map_err(|error| Refusal::invalid_params(&error).into())
+}
+
+pub(crate) fn require(holds: bool, rule: &str) -> Result<()> {
+    let broken = || Error::refused(Code::INVALID_PARAMS, format!("invalid params: {rule}"));
+    holds.then_some(()).ok_or_else(broken)
+}
+
+pub(crate) fn require_ids(ids: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
+    require(ids.into_iter().all(|id| is_valid_id(id.as_ref())), "each id has 1 to 512 bytes")
+}
+
 /// An id that no process has made before. It is unique, not secret.
 pub(crate) fn new_id(prefix: &str) -> String {
-    // Each `RandomState` is keyed by the operating system's randomness.
-    static PROCESS: LazyLock<String> = LazyLock::new(|| {
-        let keys = RandomState::new();
-        format!("{:016x}{:04x}", keys.hash_one(0), keys.hash_one(1) as u16)
-    });
-    // Of one length for long, so that ids made together sit together in a store's index.
-    static COUNT: AtomicU64 = AtomicU64::new(100_000_000);
-
-    let count = COUNT.fetch_add(1, Ordering::Relaxed);
-    [prefix, "_", &PROCESS, itoa::Buffer::new().format(count)].concat()
+    // Ordered by time, so that ids made together sit together in a store's index.
+    let id = uuid::Uuid::now_v7().simple();
+    [prefix, "_", id.encode_lower(&mut uuid::Uuid::encode_buffer())].concat()
 }
 
 /// No code of a user runs under these locks, so a poisoned one still holds whole data.
@@ -50,23 +58,30 @@ pub(crate) fn trimmed(setting: &str) -> &str {
     setting.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
 }
 
-/// An error's text with that of its causes, which hyper and tokio-postgres leave out of their own.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+/// The time left until an RFC 3339 timestamp, which is zero if it has passed.
+pub(crate) fn time_until(timestamp: &str) -> Option<Duration> {
+    let then = SystemTime::from(DateTime::parse_from_rfc3339(timestamp).ok()?);
+    Some(bounded(then.duration_since(SystemTime::now()).unwrap_or_default()))
+}
+
+pub(crate) fn millis(duration: Duration) -> i64 {
+    duration.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
 /// Waits that double up to a ceiling, each shortened at random by up to half.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {
-    pub(crate) first: Duration,
-    pub(crate) longest: Duration,
+    first: Duration,
+    longest: Duration,
 }
 
 impl Backoff {
     /// For a request that failed while the connection held.
-    pub(crate) const RETRY: Self =
-        Self { first: Duration::from_millis(200), longest: Duration::from_secs(5) };
+    pub(crate) const RETRY: Self = Self::new(Duration::from_millis(200), Duration::from_secs(5));
+
+    pub(crate) const fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest }
+    }
 
     pub(crate) fn delay(self, earlier_failures: u32) -> Duration {
         let full = self.first.saturating_mul(1 << earlier_failures.min(20)).min(self.longest);
@@ -74,21 +89,27 @@ impl Backoff {
     }
 }
 
-/// A task that ends when its owner does.
-#[derive(Debug)]
-pub(crate) struct OwnedTask<T>(pub(crate) tokio::task::JoinHandle<T>);
-
-impl<T: Send + 'static> OwnedTask<T> {
-    pub(crate) fn spawn(work: impl Future<Output = T> + Send + 'static) -> Self {
-        Self(tokio::spawn(work))
+/// Waits until `holds`, which is asked again whenever `bell` rings.
+pub(crate) async fn until(bell: &tokio::sync::Notify, holds: impl Fn() -> bool) {
+    let mut rung = bell.notified();
+    while !holds() {
+        rung.await;
+        rung = bell.notified();
     }
 }
 
-impl<T> Drop for OwnedTask<T> {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+/// Implements `Debug` with the given members alone, for a type whose others are secret or opaque.
+macro_rules! debug_as {
+    ($type:ident $(, |$it:ident| $($name:ident: $value:expr),*)?) => {
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                $(let $it = self;)?
+                f.debug_struct(stringify!($type))$($(.field(stringify!($name), &$value))*)?.finish_non_exhaustive()
+            }
+        }
+    };
 }
+pub(crate) use debug_as;
 
 /// Spawns clean-up work from a destructor, which can run after the runtime has gone.
 pub(crate) fn spawn_if_running(work: impl Future<Output = ()> + Send + 'static) {

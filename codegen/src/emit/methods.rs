@@ -4,10 +4,11 @@ use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 
 use super::docs::Docs;
-use super::{ident, typify};
+use super::ident;
+use super::shapes::rust_type;
 use crate::capabilities;
 use crate::error::Result;
-use crate::model::{CAPABILITIES, Contract, Direction, Form, Method, Shape};
+use crate::model::{CAPABILITIES, Contract, Direction, Method};
 
 pub(super) fn docs(name: &str, method: &Method) -> Docs {
     let gate = method.capability.as_ref().map(|path| format!(", with the capability `{path}`"));
@@ -16,14 +17,9 @@ pub(super) fn docs(name: &str, method: &Method) -> Docs {
 }
 
 /// The Rust type of each method's result, in the order of the methods.
-pub(super) fn result_types(contract: &Contract) -> Result<Vec<TokenStream>> {
-    let nothing = Shape::plain(Form::Null);
-    let shapes: Vec<_> = contract
-        .methods
-        .values()
-        .map(|method| method.result.as_ref().unwrap_or(&nothing))
-        .collect();
-    typify::rust_types(&shapes, "super::types::")
+pub(super) fn result_types(contract: &Contract) -> Vec<TokenStream> {
+    let rust_type = |shape| rust_type(shape, &quote!(super::types));
+    contract.methods.values().map(|it| it.result.as_ref().map_or(quote!(()), rust_type)).collect()
 }
 
 fn optional(value: Option<TokenStream>) -> TokenStream {

@@ -3,9 +3,9 @@
 mod docs;
 mod enums;
 mod methods;
+mod shapes;
 mod structs;
 mod stubs;
-mod typify;
 mod unions;
 
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ pub(crate) fn emit(contract: &Contract) -> Result<Files> {
     let mut files = Files::default();
     let mut modules = BTreeMap::<&str, TokenStream>::new();
     for (name, def) in &contract.types {
-        modules.entry(&def.module).or_default().extend(type_def(contract, name, def)?);
+        modules.entry(&def.module).or_default().extend(type_def(contract, name, def));
     }
     let names: Vec<_> = modules.keys().map(|name| ident(name)).collect();
     let index = quote! {
@@ -52,7 +52,7 @@ pub(crate) fn emit(contract: &Contract) -> Result<Files> {
         files.add_rust(&format!("types/{name}.rs"), &pretty(module)?);
     }
 
-    let results = methods::result_types(contract)?;
+    let results = methods::result_types(contract);
     let messages = WAYS.map(|way| methods::message_enum(contract, way));
     let messages = quote! {
         use std::fmt;
@@ -110,18 +110,18 @@ fn root(contract: &Contract) -> TokenStream {
     }
 }
 
-fn type_def(contract: &Contract, name: &str, def: &TypeDef) -> Result<TokenStream> {
+fn type_def(contract: &Contract, name: &str, def: &TypeDef) -> TokenStream {
     let docs = Docs::of(&def.docs, &format!("The contract's `{}`.", def.label))
         .with_rules(&def.rules, "it");
     match &def.kind {
         Kind::Object(members) => structs::object(contract, name, &docs, members),
-        Kind::Enum(values) => Ok(enums::strings(name, &docs, values)),
-        Kind::Codes(values) => Ok(enums::codes(name, &docs, values)),
+        Kind::Enum(values) => enums::strings(name, &docs, values),
+        Kind::Codes(values) => enums::codes(name, &docs, values),
         Kind::Union(union) => unions::union(name, &docs, union),
         Kind::Alias(shape) => {
             let (name, docs, target) =
-                (ident(name), docs.with_shape(shape), typify::rust_types(&[shape], "types::")?);
-            Ok(quote!(#docs pub type #name = #(#target)*;))
+                (ident(name), docs.with_shape(shape), shapes::rust_type(shape, &quote!(types)));
+            quote!(#docs pub type #name = #target;)
         }
     }
 }

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use proc_macro2::{Literal, TokenStream};
-use quote::{ToTokens, format_ident, quote};
+use quote::{format_ident, quote};
 use serde_json::Value;
-use syn::parse_quote;
 
 use super::docs::Docs;
-use super::{ident, typify};
-use crate::error::Result;
+use super::ident;
+use super::shapes::plain_type;
 use crate::model::{Contract, Form, Kind, Member, Shape};
 use crate::names;
 
@@ -142,32 +141,27 @@ fn is_boxed(contract: &Contract, member: &Member) -> bool {
         && def.is_some_and(|def| matches!(def.kind, Kind::Object(_) | Kind::Union(_)))
 }
 
-pub(super) fn object(
+pub(super) fn object<'c>(
     contract: &Contract,
     name: &str,
     docs: &Docs,
-    members: &BTreeMap<String, Member>,
-) -> Result<TokenStream> {
+    members: &'c BTreeMap<String, Member>,
+) -> TokenStream {
     let (fixed, free): (Vec<_>, Vec<_>) =
         members.iter().partition(|(_, member)| member.fixed().is_some());
-    let shapes: Vec<_> =
-        free.iter().map(|(_, member)| Shape { nullable: false, ..member.shape.clone() }).collect();
-    let mut declaration = typify::declare(&shapes.iter().collect::<Vec<_>>(), "types::")?;
     let this = ident(name);
-
-    let mut fields = Vec::new();
-    for (declared, (wire, member)) in declaration.fields.iter_mut().zip(free) {
-        let (name, plain) = (ident(&member.rust), declared.ty.to_token_stream());
-        let field = Field { wire, member, name, plain, boxed: is_boxed(contract, member) };
+    let field = |(wire, member): (&'c String, &'c Member)| {
+        let (name, plain) = (ident(&member.rust), plain_type(&member.shape.form, &quote!(types)));
+        Field { wire, member, name, plain, boxed: is_boxed(contract, member) }
+    };
+    let fields: Vec<_> = free.into_iter().map(field).collect();
+    let declared = fields.iter().map(|field| {
+        let Field { wire, member, name, .. } = field;
         let docs =
             Docs::of(&member.docs, &format!("The member `{wire}`.")).with_shape(&member.shape);
         let (serde, stored) = (field.serde(contract), field.stored());
-        declared.attrs = parse_quote!(#docs #serde);
-        declared.ident = Some(field.name.clone());
-        declared.ty = parse_quote!(#stored);
-        fields.push(field);
-    }
-    let declared = declaration.fields.iter();
+        quote!(#docs #serde pub #name: #stored)
+    });
 
     // Constants come first, so that a reader meets a union's tag before the rest.
     let fixed_wires = fixed.iter().map(|(wire, _)| wire);
@@ -185,7 +179,7 @@ pub(super) fn object(
     let shown = fields.iter().map(Field::shown);
     let default = required.is_empty().then(|| quote!(, Default));
     let by_name = by_wire_name();
-    Ok(quote! {
+    quote! {
         #docs
         #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize #default)]
         #[non_exhaustive]
@@ -220,7 +214,7 @@ pub(super) fn object(
                 support::Shown(f.debug_struct(#name)) #(#shown)* .finish(&self.__unknown)
             }
         }
-    })
+    }
 }
 
 /// The accessors that keep working once a later revision knows the member.

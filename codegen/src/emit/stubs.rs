@@ -17,7 +17,9 @@ pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) 
     let dispatch = format_ident!("dispatch_to_{}", end.to_lowercase());
     let unserved = format_ident!("unserved_by_{}", end.to_lowercase());
 
-    let (mut calls, mut defaults, mut arms) = (Vec::new(), Vec::new(), Vec::new());
+    let served_by = format_ident!("served_by_{}", end.to_lowercase());
+
+    let [mut calls, mut defaults, mut arms, mut probes] = [(); 4].map(|()| Vec::new());
     let served = contract
         .methods
         .iter()
@@ -41,9 +43,10 @@ pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) 
             #handle_docs
             fn #handle(&self, params: super::types::#params) -> impl Future<Output = Result<#result, Self::Error>> + Send {
                 drop(params);
-                ready(Err(Refusal::#unserved(#name).into()))
+                Unserved::<#result, Self::Error>(Refusal::#unserved(#name), PhantomData)
             }
         });
+        probes.push(quote!(if_overridden::<methods::#marker, H, _, _>(H::#handle)));
         arms.push(quote! {
             #name => Ok(encode::<methods::#marker>(&handler.#handle(decode::<methods::#marker>(params)?).await?)?)
         });
@@ -72,6 +75,13 @@ pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) 
             type Error: From<Refusal> + Send;
 
             #(#defaults)*
+        }
+
+        /// The methods for which `H` does not keep the default.
+        #[must_use]
+        pub fn #served_by<H: #handler + 'static>() -> Vec<&'static MethodInfo> {
+            let all: &[Option<&'static MethodInfo>] = &[#(#probes),*];
+            all.iter().flatten().copied().collect()
         }
 
         /// Hands the JSON text `params` to the handler's method, and gives the result as JSON text,

@@ -4,9 +4,9 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
 use super::docs::Docs;
+use super::shapes::rust_type;
 use super::structs::{by_wire_name, holds_free_json, holds_integers};
-use super::{ident, literal, typify};
-use crate::error::Result;
+use super::{ident, literal};
 use crate::model::{Choice, Union};
 use crate::names;
 
@@ -17,15 +17,13 @@ struct Parts<'c> {
     tags: Vec<TokenStream>,
 }
 
-pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> Result<TokenStream> {
+pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> TokenStream {
     let this = ident(name);
     let variants: Vec<_> = union.variants.keys().map(|name| ident(name)).collect();
-    let shapes: Vec<_> = union.variants.values().map(|variant| &variant.shape).collect();
-    let types = typify::rust_types(&shapes, "types::")?;
 
     let (mut declared, mut shown, mut conversions) = (Vec::new(), Vec::new(), Vec::new());
-    for ((label, variant), plain) in union.variants.iter().zip(&types) {
-        let name = ident(label);
+    for (label, variant) in &union.variants {
+        let (name, plain) = (ident(label), rust_type(&variant.shape, &quote!(types)));
         let about = match &union.choice {
             Choice::JsonKind => format!("A JSON {}.", label.to_lowercase()),
             Choice::Tag(by) | Choice::Sibling { by, .. } => {
@@ -71,7 +69,7 @@ pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> Result<TokenStrea
         Choice::JsonKind => parts.by_json_kind(),
         Choice::Sibling { owner, by, of } => parts.exact(owner, by, of),
     };
-    Ok(quote! {
+    quote! {
         #docs
         #[derive(Clone, PartialEq, ::serde::Serialize)]
         #[serde(untagged)]
@@ -90,7 +88,7 @@ pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> Result<TokenStrea
                 }
             }
         }
-    })
+    }
 }
 
 impl Parts<'_> {

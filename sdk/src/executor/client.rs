@@ -5,43 +5,54 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connection::Connector;
-use super::dial::Dialer;
-use super::network::Network;
-use super::requests::BUILT_IN;
-use super::state::{Limits, Shared};
-use super::supervisor::Supervisor;
-use super::token::DynTokenSource;
-use super::{AgentHandler, ClientHandle, Credentials, Shutdown, Token, TokenSource};
+use super::agent::handler::{Adapter, AgentHandler};
+use super::connect::connection::Connector;
+use super::connect::credentials::{Credentials, read_variables};
+use super::connect::dial::Dialer;
+use super::connect::network::Network;
+use super::connect::supervisor::Supervisor;
+use super::connect::token::{Token, TokenSource, Tokens};
+use super::core::books::Limits;
+use super::handle::ClientHandle;
+use super::runtime::hooks::Agent;
+use super::runtime::routes::Service;
+use super::runtime::turns::{Shutdown, Turns};
+#[cfg(feature = "sqlite")]
+use super::runtime::{disk::Source, outbox_file};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Link;
 use crate::protocol::methods::ExecutorServes;
+use crate::protocol::stubs::{ExecutorHandler, dispatch_to_executor, served_by_executor};
 use crate::protocol::types::{AgentCapability, Capabilities, ExecutorInfo};
-use crate::rpc::Routes;
-use crate::support::{Backoff, bounded};
-use crate::{Error, ErrorKind, Link, MethodHandler, Result};
+use crate::rpc::{MethodHandler, Router};
+use crate::support::{Backoff, bounded, debug_as};
 
 /// An executor that is yet to run. Set it up, then call [`run`](Self::run).
+#[must_use]
 pub struct Client {
-    shared: StopOnDrop,
-    tokens: Box<dyn DynTokenSource>,
+    handle: StopOnDrop,
+    agent: Option<Arc<dyn Agent>>,
+    router: Router<Service>,
+    tokens: Tokens,
     network: Network,
     link: Option<Link>,
     info: ExecutorInfo,
-    environment_id: String,
-    routes: Routes<ClientHandle>,
     reconnect: Backoff,
     keeps_trying: bool,
+    cancel_grace: Duration,
     shutdown_grace: Duration,
     #[cfg(feature = "sqlite")]
-    outbox_file: Option<super::outbox_file::Source>,
+    outbox_file: Option<Source>,
     /// The first bad setting, which `run` reports.
     mistake: Option<Error>,
 }
 
-struct StopOnDrop(Arc<Shared>);
+struct StopOnDrop(ClientHandle);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.stop();
+        self.0.uplink().stop();
+        self.0.delivery().stop();
     }
 }
 
@@ -51,9 +62,23 @@ impl Client {
     /// # Errors
     /// [`ErrorKind::Invalid`] if the base URL or the secret is malformed.
     pub fn new(credentials: Credentials) -> Result<Self> {
-        let exchange = credentials.into_exchange()?;
-        let environment_id = exchange.environment_id.clone();
-        Ok(Self { environment_id, ..Self::from_tokens(Box::new(exchange)) })
+        credentials.into_tokens().map(Self::from_tokens)
+    }
+
+    /// A client as the environment describes it.
+    ///
+    /// | Variables | Connects |
+    /// |---|---|
+    /// | `BMA_WS_URL`, `BMA_WS_TOKEN` | Straight to a harness |
+    /// | `BMA_ENVIRONMENT_ID`, `BMA_ENVIRONMENT_KEY` | To the platform, as an environment |
+    /// | `BMA_MACHINE_TOKEN`, and `BMA_MACHINE_ID` if known | To the platform, as a machine |
+    ///
+    /// `BMA_BASE_URL` replaces the hosted platform's URL.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`], naming the variable that is missing or contradicts another.
+    pub fn from_env() -> Result<Self> {
+        read_variables(|name| std::env::var(name).ok()).map(Self::from_tokens)
     }
 
     /// A client that dials a harness at a `ws://`, `wss://` or `unix://` URL.
@@ -63,28 +88,28 @@ impl Client {
 
     /// A client that asks `source` where to connect, and with which token.
     pub fn with_token_source(source: impl TokenSource) -> Self {
-        Self::from_tokens(Box::new(source))
+        Self::from_tokens(Tokens::from_source(source))
     }
 
     /// A client that connects through a link, with no token.
-    #[must_use]
     pub fn over(link: Link) -> Self {
         Self::direct("", "").link(link)
     }
 
-    fn from_tokens(tokens: Box<dyn DynTokenSource>) -> Self {
+    fn from_tokens(tokens: Tokens) -> Self {
         // The platform knows systems by Go's names for them.
         let os = std::env::consts::OS.replace("macos", "darwin");
         let arch = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
         Self {
-            shared: StopOnDrop(Shared::new()),
+            handle: StopOnDrop(ClientHandle::new()),
+            agent: None,
+            router: Router::default(),
             tokens,
             network: Network::new(),
             link: None,
             info: ExecutorInfo::new(arch, env!("CARGO_PKG_NAME"), os, env!("CARGO_PKG_VERSION")),
-            environment_id: String::new(),
-            routes: Routes::default(),
-            reconnect: Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) },
+            reconnect: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
+            cancel_grace: Duration::ZERO,
             keeps_trying: false,
             shutdown_grace: Duration::from_secs(30),
             #[cfg(feature = "sqlite")]
@@ -94,23 +119,23 @@ impl Client {
     }
 
     /// Serves an agent, and declares `capability` for it with `enabled` set.
-    #[must_use]
-    pub fn serve_agent(self, agent: impl AgentHandler, mut capability: AgentCapability) -> Self {
+    pub fn serve_agent(
+        mut self,
+        agent: impl AgentHandler,
+        mut capability: AgentCapability,
+    ) -> Self {
         capability.enabled = true;
-        let mut state = self.shared.0.lock();
-        state.capabilities.agent = Some(Box::new(capability));
-        state.agent = Some(Arc::new(agent));
-        drop(state);
+        self.handle.0.update_capabilities(|all| all.with_agent(capability));
+        self.agent = Some(Arc::new(Adapter::new(agent, self.handle())));
         self
     }
 
     /// Declares what else the executor can do. The agent's capability stays as it is.
-    #[must_use]
     pub fn capabilities(self, mut capabilities: Capabilities) -> Self {
-        let mut state = self.shared.0.lock();
-        capabilities.agent = state.capabilities.agent.take();
-        state.capabilities = capabilities;
-        drop(state);
+        self.handle.0.update_capabilities(|earlier| {
+            capabilities.agent = earlier.agent;
+            capabilities
+        });
         self
     }
 
@@ -119,31 +144,38 @@ impl Client {
     /// keeps its code, and any other becomes an internal error.
     ///
     /// [`Self::run`] fails if `M` is one that the sdk serves itself.
-    #[must_use]
     pub fn on<M: ExecutorServes>(mut self, handler: impl MethodHandler<ClientHandle, M>) -> Self {
-        self.routes.add::<M>(handler);
-        self.require(
-            !BUILT_IN.contains(&M::NAME),
-            format_args!("the sdk serves {} itself", M::NAME),
-        )
+        let handle = self.handle();
+        self.router.add_closure::<M, _>(move |_| handle.clone(), handler);
+        self
+    }
+
+    /// Serves each method that `handler` overrides, as [`Self::on`] does.
+    pub fn serve_handler<H>(mut self, handler: H) -> Self
+    where
+        H: ExecutorHandler<Error: Into<Error>> + Send + 'static,
+    {
+        let handler = Arc::new(handler);
+        self.router.add_dispatcher(served_by_executor::<H>(), move |_, method, params| {
+            let handler = handler.clone();
+            async move { dispatch_to_executor(&*handler, method, &params).await.map_err(Into::into) }
+        });
+        self
     }
 
     /// Names the program to the harness. The platform wants a version like `1.2.3`.
-    #[must_use]
     pub fn identify(mut self, name: impl Into<String>, version: impl Into<String>) -> Self {
         (self.info.name, self.info.version) = (name.into(), version.into());
         self
     }
 
     /// Opens the socket's stream through `link`, whatever the URL.
-    #[must_use]
     pub fn link(mut self, link: Link) -> Self {
         self.link = Some(link);
         self
     }
 
     /// Trusts the certificates in `pem` besides the system's, for the exchange and the socket.
-    #[must_use]
     pub fn trust_ca(mut self, pem: &[u8]) -> Self {
         self.mistake = self.mistake.or(self.network.trust(pem).err());
         self
@@ -151,23 +183,20 @@ impl Client {
 
     /// Connects through this HTTP or SOCKS proxy, or with `None` through none. By default
     /// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` decide, for all hosts but loopback.
-    #[must_use]
     pub fn proxy(mut self, url: Option<&str>) -> Self {
         self.mistake = self.mistake.or(self.network.set_proxy(url).err());
         self
     }
 
     /// Retries a failed first connection too. By default [`Self::run`] returns its error.
-    #[must_use]
     pub fn keep_trying(mut self) -> Self {
         self.keeps_trying = true;
         self
     }
 
     /// Sets the wait before a reconnect, which doubles from `first` (1 s) to `longest` (60 s).
-    #[must_use]
     pub fn reconnect_backoff(mut self, first: Duration, longest: Duration) -> Self {
-        self.reconnect = Backoff { first, longest };
+        self.reconnect = Backoff::new(first, longest);
         self.require(
             !first.is_zero() && first <= longest,
             "reconnect_backoff needs 0 < first <= longest",
@@ -175,42 +204,37 @@ impl Client {
     }
 
     /// Sets how long a request, a token or a connection attempt may take (30 s).
-    #[must_use]
     pub fn request_timeout(self, timeout: Duration) -> Self {
-        self.limit(|limits| limits.request_timeout = bounded(timeout))
-            .require(!timeout.is_zero(), "request_timeout must be above 0")
+        self.handle.0.uplink().set_request_timeout(bounded(timeout));
+        self.require(!timeout.is_zero(), "request_timeout must be above 0")
     }
 
     /// Sets how many of a session's events may be in flight (1). More hides the round trip; the
     /// order in the log stays the same.
-    #[must_use]
     pub fn event_window(self, events: usize) -> Self {
         self.limit(|limits| limits.event_window = events)
             .require(events > 0, "event_window must be at least 1")
     }
 
     /// Sets the size of JSON above which `emit` refuses an event (16 MiB).
-    #[must_use]
     pub fn max_event_bytes(self, bytes: usize) -> Self {
         self.limit(|limits| limits.max_event_bytes = bytes)
     }
 
     /// Sets the size of unacked events at which `emit` waits (64 MiB). A session with none may
     /// still queue one, up to twice this size in all.
-    #[must_use]
     pub fn max_outbox_bytes(self, bytes: usize) -> Self {
         self.limit(|limits| limits.max_outbox_bytes = bytes)
             .require(bytes > 0, "max_outbox_bytes must be above 0")
     }
 
     /// Sets how long a cancelled `run_turn` may go on before it is dropped (not at all).
-    #[must_use]
-    pub fn cancel_grace(self, grace: Duration) -> Self {
-        self.limit(|limits| limits.cancel_grace = bounded(grace))
+    pub fn cancel_grace(mut self, grace: Duration) -> Self {
+        self.cancel_grace = bounded(grace);
+        self
     }
 
     /// Sets how long running turns may go on once [`Self::run_until`] has its signal (30 s).
-    #[must_use]
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
         self.shutdown_grace = bounded(grace);
         self
@@ -219,9 +243,8 @@ impl Client {
     /// Keeps the outbox in this SQLite file, so that no emitted event is lost in a crash. The file
     /// is made if need be, and admits one process.
     #[cfg(feature = "sqlite")]
-    #[must_use]
     pub fn outbox_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
-        self.outbox_file = Some(super::outbox_file::Source::File(path.into()));
+        self.outbox_file = Some(Source::File(path.into()));
         self
     }
 
@@ -229,19 +252,18 @@ impl Client {
     /// holds `records`, and to which `commit` writes. It is no part of the API.
     #[cfg(feature = "sqlite")]
     #[doc(hidden)]
-    #[must_use]
     pub fn simulated_outbox_file<F: Future<Output = Result<()>> + Send + 'static>(
         mut self,
         records: Vec<(i64, String)>,
-        commit: impl Fn(&super::journal::Changes) -> F + Send + Sync + 'static,
+        commit: impl Fn(&super::core::journal::Changes) -> F + Send + Sync + 'static,
     ) -> Self {
         let commit = Box::new(move |changes: &_| Box::pin(commit(changes)) as _);
-        self.outbox_file = Some(super::outbox_file::Source::Simulated(records, commit));
+        self.outbox_file = Some(Source::Simulated(records, commit));
         self
     }
 
     fn limit(self, set: impl FnOnce(&mut Limits)) -> Self {
-        set(&mut self.shared.0.lock().limits);
+        self.handle.0.delivery().sessions(|sessions| set(sessions.books().limits()));
         self
     }
 
@@ -251,9 +273,8 @@ impl Client {
     }
 
     /// A handle for calls, the connection's state and the counters while the client runs.
-    #[must_use]
     pub fn handle(&self) -> ClientHandle {
-        ClientHandle(self.shared.0.clone())
+        self.handle.0.clone()
     }
 
     /// Connects and serves, reconnecting as needed, until the harness sends `executor.close`.
@@ -280,50 +301,37 @@ impl Client {
     /// Those of [`Self::run`], whose cancel safety this shares.
     pub async fn run_until(self, signal: impl Future) -> Result<Shutdown> {
         self.mistake.map_or(Ok(()), Err)?;
-        let shared = &self.shared.0;
+        let (uplink, delivery) = (self.handle.0.uplink(), self.handle.0.delivery());
+        let turns = Turns::new(self.agent, self.cancel_grace, (uplink.clone(), delivery.clone()));
+        let service = Service::new(self.router, turns.clone(), (uplink.clone(), delivery.clone()))?;
         #[cfg(feature = "sqlite")]
-        let file = match self.outbox_file {
-            Some(source) => Some(super::outbox_file::attach(shared, source).await?),
+        let close_file = match self.outbox_file {
+            Some(source) => Some(outbox_file::attach(delivery.clone(), source).await?),
             None => None,
         };
-        let patience = shared.lock().limits.request_timeout;
-        let connector = Connector {
-            shared: shared.clone(),
-            tokens: self.tokens,
-            dialer: Dialer::new(self.network, self.link, patience),
-            info: self.info,
-            environment_id: self.environment_id,
-            routes: Arc::new(self.routes),
-        };
+        let dialer = Dialer::new(self.network, self.link, uplink.request_timeout());
+        let connector = Connector::new(service, uplink.clone(), self.tokens, dialer, self.info);
         let mut supervisor = Supervisor::new(connector, self.reconnect, self.keeps_trying);
         let wind_down = async {
             signal.await;
-            shared.wind_down(self.shutdown_grace, patience).await
+            turns.wind_down(self.shutdown_grace, uplink.request_timeout()).await
         };
-        let ending = tokio::select! {
+        let canceled_turns = tokio::select! {
             biased;
-            ending = Box::pin(supervisor.stay_connected()) => Err(ending),
-            canceled_turns = wind_down => Ok(canceled_turns),
-        };
-        let ending = match ending {
-            Ok(canceled_turns) => Ok(canceled_turns),
-            // Nothing more can be delivered, but the agent still learns that its turns ended.
-            Err(ending) => {
-                let canceled_turns = shared.wind_down(Duration::ZERO, Duration::ZERO).await;
+            ending = Box::pin(supervisor.stay_connected()) => {
+                // Nothing more can be delivered, but the agent still learns that its turns ended.
+                let canceled_turns = turns.wind_down(Duration::ZERO, Duration::ZERO).await;
                 ending.map(|()| canceled_turns)
             }
+            canceled_turns = wind_down => Ok(canceled_turns),
         };
         supervisor.say_goodbye().await;
         #[cfg(feature = "sqlite")]
-        if let Some(file) = file {
-            file.close().await;
+        if let Some(close_file) = close_file {
+            close_file.await;
         }
-        ending.map(|canceled_turns| shared.report(canceled_turns))
+        canceled_turns.map(|canceled_turns| turns.report(canceled_turns))
     }
 }
 
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("info", &self.info).finish_non_exhaustive()
-    }
-}
+debug_as!(Client, |it| info: it.info);

@@ -1,26 +1,21 @@
 //! The end that hosts agents: a [`Harness`] takes connections from each [`Executor`], and keeps
 //! one ordered log for each [`Session`].
 
-#[cfg(feature = "axum08")]
-mod axum_route;
-mod builder;
-mod connection;
-mod entry;
+mod cluster;
 mod executor;
-mod hub;
-mod lease;
+mod host;
 mod ledger;
+mod log;
 mod platform;
-mod requests;
 mod serve;
 mod session;
-mod slot;
 pub mod store;
-mod subscription;
+mod tasks;
 
-pub use builder::{Harness, HarnessBuilder};
-pub use entry::{Entry, Record, StartedTurn, StoredEvent};
-pub use executor::Executor;
-pub use platform::{AgentPlatform, Authenticator, Identity};
-pub use session::{Pending, Sent, Session, UserMessage};
-pub use subscription::{Subscription, Update};
+pub use self::executor::Executor;
+pub use self::host::{Harness, HarnessBuilder};
+pub use self::ledger::entry::{Entry, Record, StartedTurn, StoredEvent};
+pub use self::log::subscription::{Subscription, Update};
+pub use self::platform::AgentPlatform;
+pub use self::serve::gate::{Authenticator, Identity};
+pub use self::session::{Pending, Sent, Session, UserMessage};

@@ -1,21 +1,18 @@
-//! What an application gives a harness: its store, its hooks, and its way to tell executors apart.
-
-use std::sync::Arc;
-use std::time::Duration;
+//! What an application gives a harness: its store and its hooks.
 
 use futures_util::future::BoxFuture;
-use subtle::ConstantTimeEq;
 
-use super::store::{Commit, Committed, Store, StoreError, Versioned};
-use super::{Entry, Executor};
+use super::executor::Executor;
+use super::ledger::entry::{Entry, Record};
+use super::log::session_log::Observer;
+use super::store::{self, Store};
+use crate::error::Result;
 use crate::protocol::methods::{Method, ModelTokenRefresh};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     InteractionCancelParams, InteractionRequestParams, ModelTokenRefreshParams,
     ModelTokenRefreshResult, SessionEventDeltaParams,
 };
-use crate::support::bounded;
-use crate::{Error, ErrorKind, Result};
 
 /// The application behind a harness. Each built-in store is one, with no hooks.
 ///
@@ -69,98 +66,27 @@ pub trait AgentPlatform: Send + Sync + 'static {
     }
 }
 
-/// Tells which executor a bearer token belongs to, at the upgrade and at each token refresh.
-pub trait Authenticator: Send + Sync + 'static {
-    /// Looks the token up. Compare secrets in constant time.
-    ///
-    /// # Errors
-    /// [`ErrorKind::Unauthorized`] is answered with 401, and any other with 503.
-    fn authenticate(&self, token: &str) -> impl Future<Output = Result<Identity>> + Send;
-}
+macro_rules! platform_without_hooks {
+    ($store:ty) => {
+        impl AgentPlatform for $store {
+            type Store = Self;
 
-/// Who is behind a token.
-#[derive(Clone, Debug)]
-pub struct Identity {
-    pub(super) executor_id: Arc<str>,
-    pub(super) lifetime: Option<Duration>,
-}
-
-impl Identity {
-    /// An executor whose token does not expire.
-    #[must_use]
-    pub fn new(executor_id: &str) -> Self {
-        Self { executor_id: executor_id.into(), lifetime: None }
-    }
-
-    /// Closes the connection after this time, unless the executor has refreshed its token.
-    #[must_use]
-    pub fn expires_in(mut self, lifetime: Duration) -> Self {
-        self.lifetime = Some(bounded(lifetime));
-        self
-    }
-}
-
-/// The fixed tokens, and then the application's authenticator.
-#[derive(Default)]
-pub(super) struct Gate {
-    pub(super) tokens: Vec<(String, Identity)>,
-    pub(super) authenticator: Option<Box<dyn DynAuthenticator>>,
-}
-
-impl Gate {
-    pub(super) fn require_a_way_in(&self) -> Result<()> {
-        if self.tokens.is_empty() && self.authenticator.is_none() {
-            let message = "serving a socket needs HarnessBuilder::token or ::authenticator";
-            return Err(Error::new(ErrorKind::Invalid, message));
+            fn store(&self) -> &Self {
+                self
+            }
         }
-        Ok(())
-    }
-
-    pub(super) async fn admit(&self, token: &str) -> Result<Identity> {
-        // Every token is compared, so the time does not tell which one matched.
-        let matches = |known: &str| bool::from(known.as_bytes().ct_eq(token.as_bytes()));
-        let fixed =
-            self.tokens.iter().fold(
-                None,
-                |found, (known, identity)| {
-                    if matches(known) { Some(identity) } else { found }
-                },
-            );
-        match (fixed, &self.authenticator) {
-            (Some(identity), _) if !token.is_empty() => Ok(identity.clone()),
-            (None, Some(authenticator)) if !token.is_empty() => authenticator.check(token).await,
-            _ => Err(Error::new(ErrorKind::Unauthorized, "the token is not known")),
-        }
-    }
+    };
 }
 
-pub(super) trait DynAuthenticator: Send + Sync {
-    fn check<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Result<Identity>>;
-}
+platform_without_hooks!(store::MemoryStore);
+#[cfg(feature = "postgres")]
+platform_without_hooks!(store::PostgresStore);
+#[cfg(feature = "sqlite")]
+platform_without_hooks!(store::SqliteStore);
 
-impl<A: Authenticator> DynAuthenticator for A {
-    fn check<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Result<Identity>> {
-        Box::pin(self.authenticate(token))
-    }
-}
-
-pub(super) type StoreCall<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
-
-pub(super) enum Notice<'a> {
-    Registered(&'a Executor),
-    Stored(&'a str, &'a Entry),
-    Delta(&'a SessionEventDeltaParams),
-}
-
-/// [`AgentPlatform`] and its store as a trait object.
-pub(super) trait DynPlatform: Send + Sync {
-    fn load<'a>(&'a self, id: &'a str) -> StoreCall<'a, Option<Versioned>>;
-    fn commit(&self, commit: Commit) -> StoreCall<'_, Committed>;
-    fn read<'a>(&'a self, id: &'a str, from: u64, limit: usize) -> StoreCall<'a, Vec<Arc<str>>>;
-    fn find<'a>(&'a self, id: &'a str, key: &'a str) -> StoreCall<'a, Option<u64>>;
-    fn list_open<'a>(&'a self, holder: Option<&'a str>) -> StoreCall<'a, Vec<(String, String)>>;
-    fn watch<'a>(&'a self, changed: &'a (dyn Fn(Option<&str>) + Send + Sync)) -> BoxFuture<'a, ()>;
-    fn tell(&self, notice: Notice<'_>);
+/// A platform's hooks as a trait object.
+pub(crate) trait Hooks: Observer {
+    fn registered(&self, executor: &Executor);
     fn model_token<'a>(
         &'a self,
         executor_id: &'a str,
@@ -168,46 +94,31 @@ pub(super) trait DynPlatform: Send + Sync {
     ) -> BoxFuture<'a, Result<ModelTokenRefreshResult>>;
 }
 
-impl<P: AgentPlatform> DynPlatform for P {
-    fn load<'a>(&'a self, id: &'a str) -> StoreCall<'a, Option<Versioned>> {
-        Box::pin(self.store().load(id))
-    }
+/// What a hook that panics was told of has happened all the same.
+fn tell(hook: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook));
+}
 
-    fn commit(&self, commit: Commit) -> StoreCall<'_, Committed> {
-        Box::pin(self.store().commit(commit))
-    }
-
-    fn read<'a>(&'a self, id: &'a str, from: u64, limit: usize) -> StoreCall<'a, Vec<Arc<str>>> {
-        Box::pin(self.store().read(id, from, limit))
-    }
-
-    fn find<'a>(&'a self, id: &'a str, key: &'a str) -> StoreCall<'a, Option<u64>> {
-        Box::pin(self.store().find(id, key))
-    }
-
-    fn list_open<'a>(&'a self, holder: Option<&'a str>) -> StoreCall<'a, Vec<(String, String)>> {
-        Box::pin(self.store().list_open(holder))
-    }
-
-    fn watch<'a>(&'a self, changed: &'a (dyn Fn(Option<&str>) + Send + Sync)) -> BoxFuture<'a, ()> {
-        Box::pin(self.store().watch(changed))
-    }
-
-    fn tell(&self, notice: Notice<'_>) {
-        let hook = std::panic::AssertUnwindSafe(|| match notice {
-            Notice::Registered(executor) => self.registered(executor),
-            Notice::Delta(delta) => self.delta(delta),
-            Notice::Stored(session_id, entry) => {
-                self.stored(session_id, entry);
-                match &entry.record {
-                    super::Record::Interaction(request) => self.interaction_opened(request),
-                    super::Record::InteractionCanceled(cancel) => self.interaction_canceled(cancel),
-                    _ => {}
-                }
+impl<P: AgentPlatform> Observer for P {
+    fn stored(&self, session_id: &str, entry: &Entry) {
+        tell(|| {
+            AgentPlatform::stored(self, session_id, entry);
+            match &entry.record {
+                Record::Interaction(request) => self.interaction_opened(request),
+                Record::InteractionCanceled(cancel) => self.interaction_canceled(cancel),
+                _ => {}
             }
         });
-        // What it was told of has happened all the same.
-        let _ = std::panic::catch_unwind(hook);
+    }
+
+    fn delta(&self, delta: &SessionEventDeltaParams) {
+        tell(|| AgentPlatform::delta(self, delta));
+    }
+}
+
+impl<P: AgentPlatform> Hooks for P {
+    fn registered(&self, executor: &Executor) {
+        tell(|| AgentPlatform::registered(self, executor));
     }
 
     fn model_token<'a>(

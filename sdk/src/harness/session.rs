@@ -1,16 +1,22 @@
 //! A conversation, as an application sees it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::hub::Hub;
-use super::ledger::{Ledger, input_key};
-use super::{Executor, Record, Subscription};
+use super::cluster::members::Members;
+use super::cluster::remote::{Remote, require_fresh};
+use super::ledger::draft::input_key;
+use super::ledger::entry::Record;
+use super::ledger::state::Ledger;
+use super::log::subscription::Subscription;
+use crate::error::{Error, ErrorKind, Result};
 use crate::events::to_raw;
+#[cfg(doc)]
+use crate::harness::Executor;
+use crate::protocol::methods as m;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
     AgentInputBlockType, AgentTurnConfig, ContentBlock, InteractionOutcome,
@@ -18,12 +24,10 @@ use crate::protocol::types::{
     JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams, TurnInputParams,
     TurnStartParams,
 };
-use crate::support::{Backoff, new_id};
-use crate::{Error, ErrorKind, Result};
+use crate::support::{Backoff, debug_as, millis, new_id};
 
 /// For a turn that takes no more input and is about to end, or a connection about to return.
-const SEND_RETRY: Backoff =
-    Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
+const SEND_RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
 
 /// An executor that cannot read a large request may just drop the connection, each time.
 const LARGE_BYTES: usize = 1 << 20;
@@ -34,41 +38,39 @@ const MAX_LOSSES_IF_LARGE: u32 = 3;
 /// What talks to the agent goes through the process that holds its socket. It can fail as
 /// [any call](Executor) can, and is as safe to cancel. Reading works from any process.
 #[derive(Clone)]
+#[must_use]
 pub struct Session {
-    hub: Arc<Hub>,
+    members: Arc<Members>,
     id: Arc<str>,
-    executor: Option<Executor>,
+    executor: Option<Remote>,
 }
 
 /// What a user says, and the settings of the turn if it starts one. Make one from text or from
 /// input blocks. It has an id, so sending a clone of it again adds nothing.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct UserMessage(TurnStartParams);
 
 impl UserMessage {
     /// Replaces the id that the sdk made up, such as with a request's idempotency key.
-    #[must_use]
     pub fn with_id(mut self, input_id: impl Into<String>) -> Self {
         self.0.input_id = input_id.into();
         self
     }
 
     /// Sets the model, the system prompt, the custom tools and so on.
-    #[must_use]
     pub fn with_config(self, config: AgentTurnConfig) -> Self {
         Self(self.0.with_config(config))
     }
 
     /// Sets the turn's metadata. It is never stored, so it may hold credentials.
-    #[must_use]
     pub fn with_metadata(self, metadata: BTreeMap<String, String>) -> Self {
         Self(self.0.with_metadata(metadata))
     }
 
     /// Has the executor fail the turn after this time.
-    #[must_use]
     pub fn with_deadline(self, deadline: Duration) -> Self {
-        Self(self.0.with_deadline_ms(super::connection::millis(deadline)))
+        Self(self.0.with_deadline_ms(millis(deadline)))
     }
 }
 
@@ -119,8 +121,16 @@ pub struct Pending {
 }
 
 impl Session {
-    pub(super) fn new(hub: &Arc<Hub>, id: &str, executor: Option<Executor>) -> Self {
-        Self { hub: hub.clone(), id: id.into(), executor }
+    pub(super) fn new(members: &Arc<Members>, id: &str, executor: Option<Remote>) -> Self {
+        Self { members: members.clone(), id: id.into(), executor }
+    }
+
+    async fn ledger(&self) -> Result<Ledger> {
+        self.members.logs().change(&self.id, |ledger, _| ledger.clone()).await
+    }
+
+    async fn record_at(&self, position: u64) -> Result<Option<Record>> {
+        Ok(self.members.logs().open(&self.id).read(position, 1).await?.pop().map(|it| it.record))
     }
 
     /// The session's id.
@@ -131,9 +141,8 @@ impl Session {
 
     /// The log from position `from` on, and then all that happens, with no gap and no repeat.
     /// 0 is the beginning.
-    #[must_use]
     pub fn subscribe(&self, from: u64) -> Subscription {
-        Subscription::new(&self.hub, &self.id, from)
+        Subscription::new(self.members.logs(), &self.id, from)
     }
 
     /// Steers the running turn with a message, or else starts a turn with it. It rides out a lost
@@ -147,7 +156,7 @@ impl Session {
         start.session_id = self.id.to_string();
         // From the message's id, so that a repeat names the same turn.
         start.turn_id = format!("turn_{}", start.input_id);
-        let give_up = Instant::now() + self.hub.settings.request_timeout;
+        let give_up = Instant::now() + self.members.settings().request_timeout;
         let (mut in_doubt, mut failures, mut losses) = (None, 0, 0);
         loop {
             let error = match Box::pin(self.send_once(&start)).await {
@@ -182,60 +191,50 @@ impl Session {
             lost_context: false,
         };
         // The ledger first: an input that leaves it has reached the log by then.
-        let ledger = self.hub.ledger(&self.id).await?;
-        if let Some(position) = self.hub.find(&self.id, &input_key(input_id)).await?
-            && let Some(entry) = self.hub.entry_at(&self.id, position).await?
-            && let Record::Input(logged) = entry.record
+        let (log, ledger) = (self.members.logs().open(&self.id), self.ledger().await?);
+        if let Some(position) = log.find(&input_key(input_id)).await?
+            && let Some(Record::Input(logged)) = self.record_at(position).await?
         {
             return Ok(sent(&logged.turn_id));
         }
-        let asked_before = ledger.unanswered_inputs.iter().find(|(id, _)| **id == **input_id);
-        let to_steer = asked_before.map(|(_, turn_id)| turn_id).or(ledger.running_turn());
-        if let Some(turn_id) = to_steer.filter(|_| !ledger.is_open(own_turn)) {
+        let is_repeat = ledger.turns().is_open(own_turn);
+        let is_other = |executor: &Remote| ledger.owner().is_none_or(|id| **id != *executor.id());
+        let can_move = ledger.holder().is_none() && self.executor.as_ref().is_some_and(is_other);
+        let to_steer = ledger.unanswered_input(input_id).or(ledger.turns().running().next_back());
+        if let Some(turn_id) = to_steer.filter(|_| !is_repeat) {
             let params = TurnInputParams::new(input.clone(), input_id, &*self.id, &**turn_id);
-            match self.owner_in(&ledger)?.send_turn_input(params).await {
+            match self.owner_in(&ledger)?.steer(params).await {
                 Err(error) if error.kind() == ErrorKind::TurnOver => {}
-                Err(error) if error.kind() == ErrorKind::Offline && self.can_move(&ledger) => {}
+                Err(error) if error.kind() == ErrorKind::Offline && can_move => {}
                 steered => return steered.map(|()| sent(turn_id)),
             }
         }
-        let executor = match &self.executor {
-            Some(executor) if !ledger.is_open(own_turn) || self.can_move(&ledger) => {
-                executor.clone()
-            }
-            _ => self.owner_in(&ledger)?,
-        };
-        let mut start = start.clone();
-        start.executor_session_ref = ledger.session_ref.as_deref().map(str::to_owned);
+        let chosen = self.executor.clone().filter(|_| !is_repeat || can_move);
+        let (executor, mut start) =
+            (chosen.map_or_else(|| self.owner_in(&ledger), Ok)?, start.clone());
+        start.executor_session_ref = ledger.session_ref().map(str::to_owned);
         let result = executor.start(start, true).await;
         // Nobody can answer a turn that has ended in the log, so it might never make room.
-        if let (Err(error), Some(turn_id)) = (&result, &ledger.abandoned_turn)
+        if let (Err(error), Some(turn_id)) = (&result, ledger.abandoned_turn())
             && error.code() == Some(Code::CONFLICT)
         {
-            executor.cancel_turn(TurnCancelParams::new(&*self.id, &**turn_id)).await?;
+            executor.call::<m::TurnCancel>(TurnCancelParams::new(&*self.id, &**turn_id)).await?;
         }
-        let result = result?;
-        Ok(Sent { lost_context: ledger.session_ref.is_some() && !result.resumed, ..sent(own_turn) })
+        Ok(Sent {
+            lost_context: !result?.resumed && ledger.session_ref().is_some(),
+            ..sent(own_turn)
+        })
     }
 
-    /// Whether the next turn goes to another executor than the last.
-    fn can_move(&self, ledger: &Ledger) -> bool {
-        let is_other = |executor: &Executor| ledger.owner.as_deref() != Some(executor.id());
-        ledger.holder().is_none() && self.executor.as_ref().is_some_and(is_other)
+    fn owner_in(&self, ledger: &Ledger) -> Result<Remote> {
+        let remedy = "the session has no executor; get it from Executor::session";
+        let owner = ledger.owner().ok_or_else(|| Error::new(ErrorKind::Invalid, remedy))?;
+        Ok(Remote::new(&self.members, owner))
     }
 
-    fn owner_in(&self, ledger: &Ledger) -> Result<Executor> {
-        let unowned = || {
-            Error::new(
-                ErrorKind::Invalid,
-                "the session has no executor; get it from Executor::session",
-            )
-        };
-        Ok(Executor::new(&self.hub, ledger.owner.as_ref().ok_or_else(unowned)?))
-    }
-
-    async fn owner(&self) -> Result<Executor> {
-        self.owner_in(&self.hub.ledger(&self.id).await?)
+    async fn respond(&self, response: InteractionResponseParams) -> Result<()> {
+        let owner = self.owner_in(&self.ledger().await?)?;
+        require_fresh(owner.call::<m::InteractionResponse>(response).await?.accepted)
     }
 
     /// The running turn, and what it waits for. Cancel safe.
@@ -243,14 +242,14 @@ impl Session {
     /// # Errors
     /// [`ErrorKind::Storage`].
     pub async fn pending(&self) -> Result<Pending> {
-        let ledger = self.hub.ledger(&self.id).await?;
+        let ledger = self.ledger().await?;
         let mut pending = Pending {
-            turn_id: ledger.running_turn().map(|id| id.to_string()),
-            next_position: ledger.next_position,
+            turn_id: ledger.turns().running().next_back().map(Arc::to_string),
+            next_position: ledger.next_position(),
             ..Pending::default()
         };
-        for wait in &ledger.waits {
-            match self.hub.entry_at(&self.id, wait.position).await?.map(|entry| entry.record) {
+        for position in ledger.waits().positions() {
+            match self.record_at(position).await? {
                 Some(Record::Interaction(request)) => pending.interactions.push((*request).clone()),
                 Some(Record::Event(stored)) => {
                     if let AgentEvent::AgentCustomToolUse(call) = &stored.event {
@@ -268,8 +267,9 @@ impl Session {
     /// # Errors
     /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
     pub async fn allow(&self, interaction_id: &str, scope: InteractionScope) -> Result<()> {
-        let response = self.response(interaction_id, InteractionOutcome::Allow);
-        self.owner().await?.respond_interaction(response.with_scope(scope)).await
+        let response =
+            InteractionResponseParams::new(interaction_id, InteractionOutcome::Allow, &*self.id);
+        self.respond(response.with_scope(scope)).await
     }
 
     /// Denies a tool call, with a word to the agent on why.
@@ -277,8 +277,9 @@ impl Session {
     /// # Errors
     /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
     pub async fn deny(&self, interaction_id: &str, message: &str) -> Result<()> {
-        let response = self.response(interaction_id, InteractionOutcome::Deny);
-        self.owner().await?.respond_interaction(response.with_deny_message(message)).await
+        let response =
+            InteractionResponseParams::new(interaction_id, InteractionOutcome::Deny, &*self.id);
+        self.respond(response.with_deny_message(message)).await
     }
 
     /// Answers a question, with option ids or free text.
@@ -286,16 +287,9 @@ impl Session {
     /// # Errors
     /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
     pub async fn answer(&self, interaction_id: &str, answers: Vec<String>) -> Result<()> {
-        let response = self.response(interaction_id, InteractionOutcome::Answered);
-        self.owner().await?.respond_interaction(response.with_answers(answers)).await
-    }
-
-    fn response(
-        &self,
-        interaction_id: &str,
-        outcome: InteractionOutcome,
-    ) -> InteractionResponseParams {
-        InteractionResponseParams::new(interaction_id, outcome, &*self.id)
+        let response =
+            InteractionResponseParams::new(interaction_id, InteractionOutcome::Answered, &*self.id);
+        self.respond(response.with_answers(answers)).await
     }
 
     /// Gives the content that a custom tool produced, or that tells of its failure.
@@ -310,7 +304,9 @@ impl Session {
         let is_error = result.is_err();
         let content = result.unwrap_or_else(|failure| failure);
         let params = AgentCustomToolResultParams::new(content, &*self.id, tool_use_id);
-        self.owner().await?.respond_custom_tool_result(params.with_is_error(is_error)).await
+        let (owner, params) =
+            (self.owner_in(&self.ledger().await?)?, params.with_is_error(is_error));
+        require_fresh(owner.call::<m::AgentCustomToolResult>(params).await?.accepted)
     }
 
     /// Cancels the running turn, and says whether there was one.
@@ -318,11 +314,11 @@ impl Session {
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn cancel(&self) -> Result<bool> {
-        let ledger = self.hub.ledger(&self.id).await?;
+        let ledger = self.ledger().await?;
         let mut canceled = false;
-        for turn in &ledger.turns {
-            let params = TurnCancelParams::new(&*self.id, &*turn.id);
-            canceled |= self.owner_in(&ledger)?.cancel_turn(params).await?;
+        for turn_id in ledger.turns().ids() {
+            let params = TurnCancelParams::new(&*self.id, &**turn_id);
+            canceled |= self.owner_in(&ledger)?.call::<m::TurnCancel>(params).await?.canceled;
         }
         Ok(canceled)
     }
@@ -334,18 +330,16 @@ impl Session {
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn close(&self, reason: &str) -> Result<bool> {
-        let ledger = self.hub.ledger(&self.id).await?;
+        let ledger = self.ledger().await?;
         let Ok(owner) = self.owner_in(&ledger) else { return Ok(false) };
         let params = SessionCloseParams::new(reason, &*self.id);
-        for executor_id in &ledger.earlier_owners {
-            Executor::new(&self.hub, executor_id).close_as_earlier_owner(&params);
+        for executor_id in ledger.earlier_owners() {
+            drop(
+                Remote::new(&self.members, executor_id).send_unrecorded::<m::SessionClose>(&params),
+            );
         }
-        owner.close_agent_session(params).await
+        Ok(owner.call::<m::SessionClose>(params).await?.closed)
     }
 }
 
-impl fmt::Debug for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Session").field(&self.id).finish()
-    }
-}
+debug_as!(Session, |it| id: it.id);

@@ -34,19 +34,11 @@ pub(crate) trait Inbound: Send {
     /// Whether a frame that is no message, and has no id, is answered or only logged.
     const ANSWERS_JUNK: bool;
 
-    fn request(&mut self, method: &str, params: &str, reply: Reply);
-
-    fn notification(&mut self, method: &str, params: &str);
+    fn receive(&mut self, method: &str, params: &str, reply: Reply);
 
     /// A shortcut for a frequent request, whose `params` have not been read and may be no JSON. It
     /// says whether it decoded them and took the request; if not, the frame is read in full.
-    fn unread_request(
-        &mut self,
-        method: &str,
-        params: &str,
-        reply: impl FnOnce() -> Reply,
-    ) -> bool {
-        let _ = (method, params, reply);
+    fn receive_unread(&mut self, _method: &str, _params: &str, _: impl FnOnce() -> Reply) -> bool {
         false
     }
 }
@@ -206,20 +198,16 @@ fn receive<I: Inbound>(peer: &Arc<Peer>, inbound: &mut I, text: &str, max_weight
     let is_heavy = frame::outweighs(&text, max_weight);
     if !is_heavy
         && let Some((id, method, params)) = frame::split_request(&text)
-        && inbound.unread_request(method, params, || Reply::new(peer, id))
+        && inbound.receive_unread(method, params, || Reply::new(peer, Some(id), text.len()))
     {
         return;
     }
     let too_heavy = || Error::too_large("the message has too many JSON values");
     match frame::parse(&text, peer.id_prefix()) {
-        Frame::Call { id: Some(id), .. } if is_heavy => Reply::new(peer, id).fail(&too_heavy()),
-        Frame::Call { id: Some(id), method, params } => {
-            inbound.request(&method, params, Reply::new(peer, id));
+        Frame::Call { id, .. } if is_heavy => Reply::new(peer, id, text.len()).fail(&too_heavy()),
+        Frame::Call { id, method, params } => {
+            inbound.receive(&method, params, Reply::new(peer, id, text.len()));
         }
-        Frame::Call { id: None, .. } if is_heavy => {
-            tracing::warn!(error = %too_heavy(), "a notification was dropped");
-        }
-        Frame::Call { id: None, method, params } => inbound.notification(&method, params),
         Frame::Result { id, .. } | Frame::Error { id, .. } if is_heavy => {
             let error = Error::new(ErrorKind::Protocol, too_heavy());
             peer.resolve(id, Err(Failure::Refused(error)));

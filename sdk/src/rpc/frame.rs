@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::error::{Error, Result};
 use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
 
 /// Ids are kept until their request is answered, and sent back.
@@ -85,10 +84,6 @@ pub(super) fn split_request(text: &str) -> Option<(&str, &str, &str)> {
     let (method, rest) = plain_string(rest.strip_prefix(r#","method":"#)?)?;
     let params = rest.strip_prefix(r#","params":"#)?.strip_suffix('}')?;
     params.starts_with('{').then_some((id, method.trim_matches('"'), params))
-}
-
-pub(crate) fn decode<'a, T: Deserialize<'a>>(params: &'a str) -> Result<T> {
-    serde_json::from_str(params).map_err(|error| Error::invalid_params(&error))
 }
 
 /// Replaces the escape of each unpaired surrogate with that of U+FFFD. JavaScript sends them when
@@ -196,7 +191,7 @@ mod tests {
         assert_eq!(parse(&text, "h_"), Frame::Call { id: Some(id), method: method.into(), params });
         assert_eq!(split_request(&text.replace("req_", "req\\u005f")), None);
         let longer = text.replace("}}", r#"},"more":{}}"#);
-        assert!(decode::<serde_json::Value>(split_request(&longer).unwrap().2).is_err());
+        assert!(serde_json::from_str::<&RawValue>(split_request(&longer).unwrap().2).is_err());
     }
 
     #[test]

@@ -5,14 +5,13 @@ mod driver;
 mod flight;
 mod frame;
 mod peer;
-mod routes;
+mod router;
 mod socket;
 
 pub(crate) use close::Closed;
 pub(crate) use driver::{Inbound, drive};
 pub(crate) use flight::Lane;
-pub(crate) use frame::decode;
 pub(crate) use peer::{Failure, Peer, Reply};
-pub use routes::MethodHandler;
-pub(crate) use routes::Routes;
+pub use router::MethodHandler;
+pub(crate) use router::{Router, check_direction};
 pub(crate) use socket::{Role, Socket};

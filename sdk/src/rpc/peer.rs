@@ -17,7 +17,7 @@ use super::frame;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{Kind, Method};
 use crate::protocol::types::JsonRpcErrorCode as Code;
-use crate::support::lock;
+use crate::support::{decode, lock};
 
 /// Behind this much that is unwritten, a notification that may be dropped is.
 const MAX_BACKLOG_BYTES: usize = 4 << 20;
@@ -89,7 +89,7 @@ impl Queues {
 
 pub(crate) struct Peer {
     id_prefix: &'static str,
-    unanswered: AtomicUsize,
+    loads: [Load; 2],
     queues: Mutex<Queues>,
     on_close: CancellationToken,
 }
@@ -105,7 +105,12 @@ impl Peer {
             closed: None,
             parked_driver: None,
         });
-        Arc::new(Self { id_prefix, unanswered: 0.into(), queues, on_close: Default::default() })
+        Arc::new(Self {
+            id_prefix,
+            loads: Default::default(),
+            queues,
+            on_close: Default::default(),
+        })
     }
 
     pub(super) fn id_prefix(&self) -> &'static str {
@@ -142,10 +147,10 @@ impl Peer {
         &self,
         params: &M::Params,
     ) -> impl Future<Output = Result<M::Result>> + use<M> {
-        self.call_then::<M, _>(params, Lane::Call, |result| result)
+        self.call_then::<M, _>(params, Lane::Call, |_| ())
     }
 
-    /// As [`Self::call`]. `then` sees the answer before the next frame is read.
+    /// As [`Self::call`]. `then` sees a result before the next frame is read.
     pub(crate) fn call_then<M: Method, F>(
         &self,
         params: &M::Params,
@@ -153,10 +158,10 @@ impl Peer {
         then: F,
     ) -> impl Future<Output = Result<M::Result>> + use<M, F>
     where
-        F: FnOnce(Result<M::Result>) -> Result<M::Result> + Send + 'static,
+        F: FnOnce(&M::Result) + Send + 'static,
     {
         let (sender, answer) = oneshot::channel();
-        self.call_with::<M>(params, lane, move |answer| drop(sender.send(then(answer))));
+        self.call_with::<M>(params, lane, move |answer| drop(sender.send(answer.inspect(then))));
         async { answer.await.unwrap_or_else(|_| Err(Failure::NotSent.into())) }
     }
 
@@ -222,11 +227,6 @@ impl Peer {
 
     pub(crate) async fn closed(&self) {
         self.on_close.cancelled().await;
-    }
-
-    /// How many of the peer's requests are being served.
-    pub(crate) fn unanswered(&self) -> usize {
-        self.unanswered.load(Ordering::Relaxed)
     }
 
     /// Hands the driver what is queued, if it has written all that it had.
@@ -311,31 +311,69 @@ fn wake(mut queues: MutexGuard<'_, Queues>) {
 }
 
 fn read_result<M: Method>(result: &str) -> Result<M::Result> {
-    frame::decode(result).map_err(|error| {
+    decode(result).map_err(|error| {
         let cause = error.rpc_error().map_or("", |error| &error.message);
         Error::new(ErrorKind::Protocol, format!("the result of {} is malformed: {cause}", M::NAME))
     })
 }
 
-/// The duty to answer one request. Dropped unused, as by a panic, it answers an internal error.
+/// The calls of one kind that are being served.
+#[derive(Default)]
+struct Load {
+    calls: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+/// A call that is being served, with the duty to answer it if it is a request. Dropped unused, as
+/// by a panic, it answers an internal error.
 pub(crate) struct Reply {
     peer: Arc<Peer>,
-    /// JSON text, and empty once answered.
-    id: String,
+    kind: Kind,
+    /// JSON text, until it is answered.
+    id: Option<String>,
+    bytes: usize,
 }
 
 impl Reply {
-    pub(super) fn new(peer: &Arc<Peer>, id: &str) -> Self {
-        peer.unanswered.fetch_add(1, Ordering::Relaxed);
-        Self { peer: peer.clone(), id: id.to_owned() }
+    pub(super) fn new(peer: &Arc<Peer>, id: Option<&str>, bytes: usize) -> Self {
+        let kind = if id.is_some() { Kind::Request } else { Kind::Notification };
+        let reply = Self { peer: peer.clone(), kind, id: id.map(str::to_owned), bytes };
+        reply.load().calls.fetch_add(1, Ordering::Relaxed);
+        reply.load().bytes.fetch_add(bytes, Ordering::Relaxed);
+        reply
+    }
+
+    fn load(&self) -> &Load {
+        &self.peer.loads[usize::from(self.kind == Kind::Request)]
+    }
+
+    pub(crate) fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Whether more calls of its kind are being served, or with it more bytes of them.
+    pub(crate) fn is_beyond(&self, max_calls: usize, max_bytes: usize) -> bool {
+        let calls = self.load().calls.load(Ordering::Relaxed);
+        calls > max_calls || (calls > 1 && self.load().bytes.load(Ordering::Relaxed) > max_bytes)
     }
 
     pub(crate) fn ok(mut self, result: &(impl Serialize + ?Sized)) {
-        self.finish(frame::result(&self.id, result));
+        let frame = self.id.take().map(|id| frame::result(&id, result));
+        self.finish(frame);
     }
 
     pub(crate) fn fail(mut self, error: &Error) {
-        self.finish(frame::error(&self.id, &error.to_rpc()));
+        if self.id.is_none()
+            && matches!(error.code(), Some(Code::INVALID_PARAMS | Code::PAYLOAD_TOO_LARGE))
+        {
+            tracing::warn!(%error, "a notification was dropped");
+        }
+        let frame = self.id.take().map(|id| frame::error(&id, &error.to_rpc()));
+        self.finish(frame);
     }
 
     pub(crate) fn send(self, answer: Result<impl Serialize>) {
@@ -345,18 +383,22 @@ impl Reply {
         }
     }
 
-    fn finish(&mut self, frame: Vec<u8>) {
-        self.id.clear();
-        self.peer.unanswered.fetch_sub(1, Ordering::Relaxed);
-        self.peer.send_one_way(frame);
+    /// Its place is free before the peer can hear of that.
+    fn finish(&mut self, frame: Option<Vec<u8>>) {
+        if self.bytes > 0 {
+            self.load().calls.fetch_sub(1, Ordering::Relaxed);
+            self.load().bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+            self.bytes = 0;
+        }
+        frame.map(|frame| self.peer.send_one_way(frame));
     }
 }
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        if !self.id.is_empty() {
-            let error = Error::refused(Code::INTERNAL_ERROR, "the handler gave no answer");
-            self.finish(frame::error(&self.id, &error.to_rpc()));
-        }
+        let silence =
+            || Error::refused(Code::INTERNAL_ERROR, "the handler gave no answer").to_rpc();
+        let frame = self.id.take().map(|id| frame::error(&id, &silence()));
+        self.finish(frame);
     }
 }

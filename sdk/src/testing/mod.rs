@@ -35,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 pub use transcript::Transcript;
 use wire::Wire;
 
@@ -45,7 +46,7 @@ use crate::protocol::types::{
     AgentCapability, AgentCustomToolUseEvent, InteractionKind, InteractionRequestParams,
     InteractionScope,
 };
-use crate::support::{OwnedTask, bounded};
+use crate::support::bounded;
 use crate::{Error, ErrorKind, Result, text_content};
 
 const EXECUTOR_ID: &str = "agent-under-test";
@@ -57,6 +58,7 @@ const EXECUTOR_ID: &str = "agent-under-test";
 /// and what the agent did instead. It can also fail as the [`Session`] call behind it does. All
 /// are cancel safe.
 #[derive(Debug)]
+#[must_use]
 pub struct TestSession {
     harness: Harness,
     session: Session,
@@ -66,7 +68,7 @@ pub struct TestSession {
     /// What has happened since the last [`Self::end_of_turn`].
     seen: Transcript,
     patience: Duration,
-    running: OwnedTask<Result<()>>,
+    running: AbortOnDropHandle<Result<()>>,
 }
 
 impl TestSession {
@@ -90,11 +92,12 @@ impl TestSession {
         let wire = Wire::new(harness.pair(EXECUTOR_ID));
         let soon = Duration::from_millis(10);
         let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
-        let (client, mut running) = (client.handle(), OwnedTask::spawn(client.run()));
+        let (client, mut running) =
+            (client.handle(), AbortOnDropHandle::new(tokio::spawn(client.run())));
         let session = tokio::select! {
             biased;
             executor = harness.wait_for(EXECUTOR_ID) => executor?.session("test-session"),
-            ended = &mut running.0 => {
+            ended = &mut running => {
                 ended.unwrap_or(Ok(()))?;
                 return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
             }
@@ -110,13 +113,11 @@ impl TestSession {
     }
 
     /// The session as an application has it, for all that has no method here.
-    #[must_use]
     pub fn session(&self) -> &Session {
         &self.session
     }
 
     /// The agent's client, for its state and its counters.
-    #[must_use]
     pub fn client(&self) -> &ClientHandle {
         &self.client
     }
@@ -281,7 +282,7 @@ impl TestSession {
         );
         let instead = match self.seen.outcome() {
             Some(outcome) => format!("the turn ended as {outcome}"),
-            None if self.running.0.is_finished() => "the client has stopped".to_owned(),
+            None if self.running.is_finished() => "the client has stopped".to_owned(),
             None if !waits.is_empty() => format!("the agent waits for {}", waits.join(" and ")),
             None if pending.turn_id.is_none() => "no turn is running".to_owned(),
             None => format!("the agent was still busy after {:?}", self.patience),

@@ -5,9 +5,10 @@ use std::time::Duration;
 use std::{io, mem};
 
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::Link;
-use crate::support::{OwnedTask, lock};
+use crate::link::Link;
+use crate::support::lock;
 
 #[derive(Debug)]
 pub(super) struct Wire {
@@ -18,7 +19,7 @@ pub(super) struct Wire {
 #[derive(Debug)]
 enum State {
     DownUntil(Instant),
-    Up { _relay: OwnedTask<()> },
+    Up { _relay: AbortOnDropHandle<()> },
 }
 
 impl Wire {
@@ -38,7 +39,7 @@ impl Wire {
         let mut far = self.to_harness.open().await?;
         let (ours, mut near) = tokio::io::duplex(64 << 10);
         let relay = async move { drop(tokio::io::copy_bidirectional(&mut near, &mut far).await) };
-        *lock(&self.state) = State::Up { _relay: OwnedTask::spawn(relay) };
+        *lock(&self.state) = State::Up { _relay: AbortOnDropHandle::new(tokio::spawn(relay)) };
         Ok(ours)
     }
 

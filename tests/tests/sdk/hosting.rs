@@ -234,8 +234,9 @@ async fn events_of_assigned_sessions_go_to_the_applications_handler() -> Result<
 
 #[tokio::test(start_paused = true)]
 async fn a_subscriber_gets_events_and_deltas_in_the_agents_order() -> Result<()> {
-    for window in [1, 8] {
-        let harness = Harness::new(FaultyStore::on("tool_use", Fault::Delay(seconds(1))));
+    // A delta that would wait more than 3 s is dropped, and is never out of its place.
+    for (window, delay, has_deltas) in [(1, 1, true), (8, 1, true), (1, 8, false)] {
+        let harness = Harness::new(FaultyStore::on("tool_use", Fault::Delay(seconds(delay) / 2)));
         let working = agent(|turn| async move {
             for _ in 0..2 {
                 turn.tool_call("bash", Map::new(), Ask).await?.finish(Vec::new()).await?;
@@ -251,7 +252,8 @@ async fn a_subscriber_gets_events_and_deltas_in_the_agents_order() -> Result<()>
         while let Some(update) = updates.next().await.filter(|it| it.turn_outcome().is_none()) {
             seen.push(update.event().map_or("delta", |event| event.tag()).to_owned());
         }
-        let step = ["agent.tool_use", "agent.tool_result", "delta", "agent.message"];
+        let mut step = vec!["agent.tool_use", "agent.tool_result", "delta", "agent.message"];
+        step.retain(|kind| has_deltas || *kind != "delta");
         assert_eq!(seen[1..], step.repeat(2));
     }
     Ok(())

@@ -5,11 +5,13 @@ mod delivery;
 mod guards;
 mod hosting;
 mod kit;
+mod layers;
 mod leases;
 mod links;
 mod restarts;
 mod stores;
 mod stress;
+mod stubs;
 mod transports;
 mod turns;
 

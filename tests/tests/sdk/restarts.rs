@@ -1,12 +1,17 @@
 //! What an agent's restart, or a session's move, must not lose or repeat.
 
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+
 use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, Turn};
 use bma_executor_sdk::harness::store::MemoryStore;
 use bma_executor_sdk::harness::{Executor, Harness};
 use bma_executor_sdk::protocol::methods::TurnStart;
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
-use bma_tests::{capability, log_of};
+use bma_tests::{agent, capability, log_of};
+use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -99,5 +104,28 @@ async fn a_repeated_start_runs_nothing_whether_or_not_the_agent_remembers_it() -
     assert_eq!(repeated.executor_session_ref, first.executor_session_ref);
     assert!(executor.call::<TurnStart>(params).await?.accepted);
     assert_eq!(fleet.reports().await, [""; 0]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_ends_its_turn_though_the_disk_is_slower_than_the_connection() -> Result<()> {
+    let (harness, disk) = (Harness::new(MemoryStore::new()), Arc::new(Mutex::new(BTreeMap::new())));
+    let run = || {
+        let (disk, rows) = (disk.clone(), disk.lock().unwrap().clone());
+        let rows = rows.into_iter().filter_map(|(key, json)| Option::zip(Some(key), json));
+        let client =
+            Client::over(harness.pair("e")).simulated_outbox_file(rows.collect(), move |it| {
+                disk.lock().unwrap().extend(it.clone());
+                sleep(seconds(1)).map(Ok)
+            });
+        tokio::spawn(client.serve_agent(agent(|_| pending()), capability()).run())
+    };
+    let (first, session) = (run(), harness.wait_for("e").await?.session("s"));
+    session.send("go").await?;
+    sleep(seconds(5)).await;
+    first.abort();
+    let _second = run();
+    sleep(seconds(5)).await;
+    assert_eq!(log_of(&session).await.last().unwrap().turn_outcome(), Some(&TurnOutcome::Failed));
     Ok(())
 }

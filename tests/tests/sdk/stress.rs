@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
+use bma_executor_sdk::BlockText;
 use bma_executor_sdk::executor::Client;
 use bma_executor_sdk::harness::Record;
 use bma_executor_sdk::harness::store::MemoryStore;
-use bma_executor_sdk::{BlockText, Result};
 use bma_tests::{FaultyStore, Platform, RawPeer, agent, capability, log_of};
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -86,24 +85,4 @@ async fn a_list_of_sessions_has_the_busy_ones_and_the_latest_that_fit() {
     assert!(listed.to_string().len() <= (256 << 10) + 2);
     let is_listed = |number| listed.as_array().unwrap().contains(&id(number).into());
     assert_eq!([0, 1, 600].map(is_listed), [true, false, true]);
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "it takes minutes in a debug build"]
-async fn a_start_on_the_oldest_session_of_a_full_executor_succeeds() -> Result<()> {
-    let harness = harness_with(MemoryStore::new());
-    let client = Client::over(harness.pair("e"));
-    tokio::spawn(client.serve_agent(agent(|_| async { Ok(()) }), capability()).run());
-    let executor = &harness.wait_for("e").await?;
-    let send = async |number: u32| executor.session(&number.to_string()).send("go").await.unwrap();
-    stream::iter(0..65_536).map(send).buffered(64).count().await;
-    sleep(seconds(1)).await;
-    let oldest = serde_json::from_value(start("0", "t", "go")).unwrap();
-    assert!(executor.start_turn(oldest).await?.resumed);
-
-    // A new one evicts, and a start that meets the eviction waits for it.
-    let evicted = serde_json::from_value(start("1", "t", "go")).unwrap();
-    let (_, started) = tokio::join!(send(65_536), executor.start_turn(evicted));
-    assert!(!started?.resumed);
-    Ok(())
 }

@@ -26,6 +26,13 @@ pub async fn user(world: Arc<World>, id: &'static str, mut random: Rng) {
         let text = input_id.clone() + &" ".repeat([0, 0, 3000][random.usize(..3)]);
         let input = vec![AgentInputBlock::new(AgentInputBlockType::Text).with_text(text)];
         let message = UserMessage::from(input.clone()).with_id(&input_id);
+        if world.has_closes && random.u8(..4) == 0 {
+            // A close is on its way when the message is sent, and its answer may be lost.
+            let session = world.executor(executor, &mut random).session(id);
+            tokio::spawn(async move { session.close("tidy").await });
+            sleep(millis(&mut random, 100)).await;
+            random.bool().then(|| world.cut(executor));
+        }
         let sent = loop {
             if home.is_none() && random.u8(..3) == 0 {
                 executor = random.usize(..EXECUTORS.len());

@@ -1,156 +1,146 @@
+use std::sync::{Arc, LazyLock};
+
 use serde_json::json;
 
-use super::*;
-use crate::harness::entry::Received;
+use super::calls::{Attempt, Plan, Recorded};
+use super::draft::Draft;
+use super::entry::Received;
+use super::reports;
+use super::state::{Caller, Closure, Ledger};
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{SessionClose, TurnStart};
 use crate::protocol::types::{
-    AgentTurnConfig, SessionCloseParams, SessionCloseResult, TurnStartParams, TurnStartResult,
+    AgentTurnConfig, JsonRpcErrorCode as Code, SessionCloseParams, SessionCloseResult,
+    TurnStartParams, TurnStartResult,
 };
 
-static NO_ANSWERS: Answers = Answers { positions: Vec::new(), inputs: Vec::new() };
+static EXECUTORS: LazyLock<[Arc<str>; 2]> = LazyLock::new(|| ["a".into(), "b".into()]);
 
-struct Owner(Arc<str>);
-
-impl Owner {
-    fn on(&self, generation: u64, listed_session: bool) -> Caller<'_> {
-        Caller { executor_id: &self.0, generation, listed_session }
-    }
-}
-
-fn begin() -> (Owner, Draft<'static>) {
-    (Owner("a".into()), Draft::new("s", Ledger::empty(), &NO_ANSWERS))
-}
-
-fn attempt<'a>(to: Caller<'a>, id: &'a str) -> Attempt<'a> {
-    Attempt { to, id, is_message: false }
-}
-
-fn params(turn_id: &str) -> TurnStartParams {
-    TurnStartParams::new(Vec::new(), turn_id, "s", turn_id)
-}
-
-fn send_start(
-    draft: &mut Draft<'_>,
-    to: Caller<'_>,
-    turn_id: &str,
-) -> Result<Plan<TurnStartResult>> {
-    TurnStart::before(draft, attempt(to, turn_id), &params(turn_id))
-}
-
-fn start(draft: &mut Draft<'_>, to: Caller<'_>, turn_id: &str) {
-    assert_eq!(send_start(draft, to, turn_id).unwrap(), Plan::Send);
-    let result = TurnStartResult::new(true, AgentTurnConfig::new(), "ref", false, turn_id);
-    TurnStart::after(draft, attempt(to, turn_id), &params(turn_id), &Ok(result));
-}
-
-fn start_in_doubt(draft: &mut Draft<'_>, to: Caller<'_>, turn_id: &str) {
-    send_start(draft, to, turn_id).unwrap();
-    TurnStart::after(
-        draft,
-        attempt(to, turn_id),
-        &params(turn_id),
-        &failed(ErrorKind::OutcomeUnknown),
-    );
-}
-
-fn close(draft: &mut Draft<'_>, attempt: Attempt<'_>, answer: &Result<SessionCloseResult>) {
-    let params = SessionCloseParams::new("done", "s");
-    SessionClose::before(draft, attempt, &params).unwrap();
-    SessionClose::after(draft, attempt, &params, answer);
-}
-
-fn say(draft: &mut Draft<'_>, caller: Caller<'_>, turn_id: &str, sequence: i64) -> Result<i64> {
-    let event = json!({"type": "agent.message", "content": []});
-    let params = json!({"session_id": "s", "turn_id": turn_id, "event": event,
-        "event_id": format!("e{sequence}"), "sequence": sequence});
-    draft.event(
-        caller,
-        &Received::new(serde_json::from_value(params.clone()).unwrap(), &params.to_string()),
-    )
-}
-
-fn kinds(draft: &Draft<'_>) -> Vec<String> {
-    draft.entries.iter().map(|entry| entry.json.split('"').nth(1).unwrap().to_owned()).collect()
+/// A connection that registered without the session.
+fn on(executor: usize, generation: u64) -> Caller<'static> {
+    Caller { executor_id: &EXECUTORS[executor], generation, listed_session: false }
 }
 
 fn failed<T>(kind: ErrorKind) -> Result<T> {
     Err(Error::new(kind, ""))
 }
 
+struct Session(Ledger, Draft<'static>);
+
+impl Session {
+    fn new() -> Self {
+        Self(Ledger::default(), Draft::new("s", 0, &[]))
+    }
+
+    /// `answer` is used if the call is sent.
+    fn call<M: Recorded>(
+        &mut self,
+        to: Caller<'_>,
+        params: &M::Params,
+        answer: Result<M::Result>,
+    ) -> Result<Plan<M::Result>> {
+        let id = &crate::support::new_id("call");
+        let attempt = Attempt::<M> { to, params, id, is_message: false };
+        let plan = M::before(&attempt, &mut self.0, &mut self.1)?;
+        matches!(plan, Plan::Send).then(|| M::after(&attempt, &answer, &mut self.0, &mut self.1));
+        Ok(plan)
+    }
+
+    fn start(
+        &mut self,
+        to: Caller<'_>,
+        turn_id: &str,
+        is_answered: bool,
+    ) -> Result<Plan<TurnStartResult>> {
+        let accepted =
+            Ok(TurnStartResult::new(true, AgentTurnConfig::new(), "ref", false, turn_id));
+        let answer = if is_answered { accepted } else { failed(ErrorKind::OutcomeUnknown) };
+        self.call::<TurnStart>(to, &TurnStartParams::new(Vec::new(), turn_id, "s", turn_id), answer)
+    }
+
+    fn close(&mut self, answer: Result<SessionCloseResult>) {
+        self.call::<SessionClose>(on(0, 1), &SessionCloseParams::new("done", "s"), answer).unwrap();
+    }
+
+    fn say(&mut self, caller: Caller<'_>, sequence: i64) -> Result<i64> {
+        let params = json!({"session_id": "s", "turn_id": "t", "event_id": format!("e{sequence}"),
+            "sequence": sequence, "event": {"type": "agent.message", "content": []}});
+        self.0.attach(caller, &mut self.1)?;
+        reports::event(&Received::parse(&params.to_string())?, &mut self.0, &mut self.1)
+    }
+
+    fn running(&self) -> Vec<&str> {
+        self.0.turns().running().map(|id| &**id).collect()
+    }
+}
+
 #[test]
 fn the_next_event_is_stored_a_repeat_is_acked_and_a_gap_is_named() {
-    let (owner, mut draft) = begin();
-    let caller = owner.on(1, false);
-    start(&mut draft, caller, "t");
-    assert_eq!([1, 2, 1].map(|n| say(&mut draft, caller, "t", n).unwrap()), [1, 2, 2]);
-    let gap = say(&mut draft, caller, "t", 4).unwrap_err();
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).unwrap();
+    assert_eq!([1, 2, 1].map(|sequence| session.say(on(0, 1), sequence).unwrap()), [1, 2, 2]);
+    let gap = session.say(on(0, 1), 4).unwrap_err();
     assert_eq!(gap.rpc_error().unwrap().data.as_ref().unwrap().expected_sequence, Some(3));
-    assert_eq!(kinds(&draft), ["turn_started", "input", "event", "event"]);
+    assert_eq!(session.1.next_position(), 4);
+    assert_eq!(Ledger::parse(&session.0.to_json()).unwrap(), session.0);
 }
 
 #[test]
-fn an_event_proves_a_start_whose_answer_was_lost_even_after_a_lease() {
-    let (owner, mut draft) = begin();
-    start_in_doubt(&mut draft, owner.on(1, false), "t");
-    draft.expire("a", 1);
-    assert_eq!((draft.ledger.holder(), draft.entries.len()), (None, 0));
-    say(&mut draft, owner.on(2, true), "t", 1).unwrap();
-    assert_eq!(kinds(&draft), ["turn_started", "input", "event"]);
-}
-
-#[test]
-fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone() {
-    let ((first, mut draft), second) = (begin(), Owner("b".into()));
-    start_in_doubt(&mut draft, first.on(1, false), "t");
-    let refused = send_start(&mut draft, second.on(1, false), "u").unwrap_err();
-    assert_eq!(refused.code(), Some(Code::CONFLICT));
-    draft.expire("a", 1);
-    start(&mut draft, second.on(1, false), "u");
-    let refused = say(&mut draft, first.on(2, true), "t", 1).unwrap_err();
-    assert_eq!(refused.code(), Some(Code::FORBIDDEN));
+fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone_and_an_event_proves_it() {
+    for is_moved in [false, true] {
+        let mut session = Session::new();
+        session.start(on(0, 1), "t", false).unwrap();
+        assert_eq!(session.start(on(1, 1), "u", true).unwrap_err().code(), Some(Code::CONFLICT));
+        session.0.expire("a", 1, &mut session.1);
+        assert_eq!((session.0.holder(), session.1.next_position()), (None, 0));
+        is_moved.then(|| session.start(on(1, 1), "u", true).unwrap());
+        let refusal = session.say(Caller { listed_session: true, ..on(0, 2) }, 1).err();
+        assert_eq!(refusal.and_then(|it| it.code()), is_moved.then_some(Code::FORBIDDEN));
+        assert_eq!(session.running(), [if is_moved { "u" } else { "t" }]);
+    }
 }
 
 #[test]
 fn the_last_owners_restart_fails_no_turn_of_the_next_and_its_own_is_remembered() {
-    let ((first, mut draft), second) = (begin(), Owner("b".into()));
-    start(&mut draft, first.on(1, false), "t");
-    start(&mut draft, first.on(7, false), "u");
-    draft.expire("a", 7);
-    start(&mut draft, second.on(1, false), "v");
-    assert_eq!(draft.ledger.running_turn().map(|id| &**id), Some("v"));
-    assert_eq!(draft.ledger.abandoned_on(&first.0), ["u".into()]);
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).and(session.start(on(0, 7), "u", true)).unwrap();
+    session.0.expire("a", 7, &mut session.1);
+    session.start(on(1, 1), "v", true).unwrap();
+    assert_eq!(
+        (session.running(), session.0.abandoned_on(&EXECUTORS[0])),
+        (vec!["v"], vec!["u".into()])
+    );
 
-    let stored = Ledger::parse(r#"{"format": 1, "owner": "b", "generation": 1, "lost_at": 7}"#);
-    let mut draft = Draft::new("s", stored.unwrap(), &NO_ANSWERS);
-    start(&mut draft, second.on(1, false), "v");
-    assert!(draft.ledger.is_open("v"));
+    session.0 =
+        Ledger::parse(r#"{"format": 1, "owner": "b", "generation": 1, "lost_at": 7}"#).unwrap();
+    session.start(on(1, 1), "w", true).unwrap();
+    assert_eq!(session.running(), ["w"]);
 }
 
 #[test]
 fn an_old_connection_cannot_expire_or_write_over_a_new_one() {
-    let (owner, mut draft) = begin();
-    start(&mut draft, owner.on(1, false), "t");
-    draft.attach(owner.on(5, true)).unwrap();
-    draft.expire("a", 1);
-    assert!(draft.ledger.is_open("t") && !draft.ledger.expects_delta(owner.on(1, false), "t"));
-    assert!(say(&mut draft, owner.on(1, false), "t", 1).unwrap_err().is_retryable());
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).unwrap();
+    session.0.attach(Caller { listed_session: true, ..on(0, 5) }, &mut session.1).unwrap();
+    session.0.expire("a", 1, &mut session.1);
+    assert!(session.running() == ["t"] && !session.0.expects_delta(on(0, 1), "t"));
+    assert!(session.say(on(0, 1), 1).unwrap_err().is_retryable());
 }
 
 #[test]
 fn no_start_is_sent_until_an_unanswered_close_is_settled() {
-    let (owner, mut draft) = begin();
-    let caller = owner.on(1, false);
-    start(&mut draft, caller, "t");
-    close(&mut draft, attempt(caller, "unsent"), &failed(ErrorKind::Offline));
-    assert_eq!(draft.ledger.closure, Closure::Open);
-    close(&mut draft, attempt(caller, "lost"), &failed(ErrorKind::OutcomeUnknown));
-    close(&mut draft, attempt(caller, "unsent again"), &failed(ErrorKind::Offline));
-    assert_eq!(send_start(&mut draft, caller, "u").unwrap(), Plan::CloseFirst("done".into()));
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).unwrap();
+    session.close(failed(ErrorKind::Offline));
+    assert_eq!(*session.0.closure(), Closure::Open);
+    session.close(failed(ErrorKind::OutcomeUnknown));
+    session.close(failed(ErrorKind::Offline));
+    assert_eq!(session.start(on(0, 1), "u", true).unwrap(), Plan::CloseFirst("done".into()));
 
-    close(&mut draft, attempt(caller, "answered"), &Ok(SessionCloseResult::new(false)));
-    start(&mut draft, caller, "u");
-    draft.session_ended(caller, "done");
-    assert_eq!(draft.ledger.running_turn().map(|id| &**id), Some("u"));
+    session.close(Ok(SessionCloseResult::new(false)));
+    session.start(on(0, 1), "u", true).unwrap();
+    reports::session_ended(on(0, 1), "done", &mut session.0, &mut session.1);
+    assert_eq!(session.running(), ["u"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
+use super::traits::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
 use crate::support::new_id;
 
 /// Checks that `store` keeps the promises of [`Store`]. It writes under ids of its own, and leaves

@@ -1,12 +1,10 @@
 //! The store that needs no set-up, and keeps nothing past the process.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
-use crate::harness::AgentPlatform;
-use crate::support::lock;
+use super::traits::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
+use crate::support::{debug_as, lock};
 
 /// Sessions in memory. Clones share them, and nothing is ever removed.
 #[derive(Clone, Default)]
@@ -99,16 +97,4 @@ impl Store for MemoryStore {
     }
 }
 
-impl AgentPlatform for MemoryStore {
-    type Store = Self;
-
-    fn store(&self) -> &Self {
-        self
-    }
-}
-
-impl fmt::Debug for MemoryStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryStore").finish_non_exhaustive()
-    }
-}
+debug_as!(MemoryStore);

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Commit, Committed, NewEntry, StoreError, Versioned};
+use super::traits::{Commit, Committed, NewEntry, StoreError, Versioned};
 
 const MAX_GROUP_COMMITS: usize = 256;
 const MAX_GROUP_ENTRIES: usize = 1024;

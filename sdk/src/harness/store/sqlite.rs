@@ -10,8 +10,7 @@ use sqlx::{QueryBuilder, SqliteConnection, SqlitePool};
 use super::sql::{
     CommitQueue, GroupWriter, Outcome, entries_of, signed, text, text_pairs, versioned,
 };
-use super::{Commit, Committed, Store, StoreError, Versioned};
-use crate::harness::AgentPlatform;
+use super::traits::{Commit, Committed, Store, StoreError, Versioned};
 use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
 
 /// An index by position would cost a page for each session in each commit. So `positions` is filled
@@ -55,7 +54,7 @@ impl SqliteStore {
     /// # Errors
     /// [`ErrorKind::Storage`](crate::ErrorKind::Storage) if it cannot be opened, is damaged, is of a
     /// newer format or is some other database. The file is then left as it was.
-    pub async fn open(path: impl AsRef<Path>) -> crate::Result<Self> {
+    pub async fn open(path: impl AsRef<Path>) -> crate::error::Result<Self> {
         let path = path.as_ref();
         let writer = FORMAT.open(path).await?;
         let file = std::path::absolute(path).map_err(|error| FORMAT.refusal(path, error))?;
@@ -111,14 +110,6 @@ impl Store for SqliteStore {
             None => sqlx::query_as("SELECT id, holder FROM states WHERE holder IS NOT NULL"),
         };
         text_pairs(query.fetch_all(&self.readers).await.map_err(StoreError::unavailable)?)
-    }
-}
-
-impl AgentPlatform for SqliteStore {
-    type Store = Self;
-
-    fn store(&self) -> &Self {
-        self
     }
 }
 

@@ -15,7 +15,7 @@ use tokio_postgres::{AsyncMessage, Client, Notification, Row, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::url::Server;
-use crate::support::{lock, with_causes};
+use crate::support::lock;
 
 /// How long the server may leave a statement unanswered.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -34,42 +34,43 @@ const SESSION_SETTINGS: &str = "
 /// `bma_entries` has two indexes with `id`, and a tiny table does not tell them apart.
 const READER_SETTINGS: &str = "SET plan_cache_mode = force_custom_plan";
 
+/// It keeps nothing of the server's detail, which can quote a row.
 #[derive(Debug)]
-pub(super) enum Failure {
-    Driver(tokio_postgres::Error),
-    Silence,
-}
+pub(super) struct Failure(String, Option<SqlState>);
 
 impl Failure {
+    pub(super) fn new(what: impl Into<String>) -> Self {
+        Self(what.into(), None)
+    }
+
     pub(super) fn code(&self) -> Option<&SqlState> {
-        if let Self::Driver(error) = self { error.code() } else { None }
+        self.1.as_ref()
     }
 }
 
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
-        Self::Driver(error)
+        match (error.as_db_error(), std::error::Error::source(&error)) {
+            (Some(refusal), _) => Self(refusal.message().into(), Some(refusal.code().clone())),
+            (None, Some(cause)) => Self::new(format!("{error}: {cause}")),
+            (None, None) => Self::new(error.to_string()),
+        }
     }
 }
 
 impl From<Elapsed> for Failure {
     fn from(_: Elapsed) -> Self {
-        Self::Silence
+        Self::new("the server did not answer in time")
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            // The server's detail is left out: it can quote a row.
-            Self::Driver(error) => match error.as_db_error() {
-                Some(refusal) => f.write_str(refusal.message()),
-                None => f.write_str(&with_causes(error)),
-            },
-            Self::Silence => f.write_str("the server did not answer in time"),
-        }
+        f.write_str(&self.0)
     }
 }
+
+impl std::error::Error for Failure {}
 
 /// The socket closes when the task's handle is dropped.
 pub(super) async fn connect(

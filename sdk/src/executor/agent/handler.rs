@@ -1,0 +1,263 @@
+//! What an agent's author implements.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use super::turn::Turn;
+use crate::error::Error;
+use crate::executor::handle::ClientHandle;
+use crate::executor::runtime::hooks::{Agent, EndedTurn, Hook, Work, run_hook};
+use crate::executor::runtime::live_turn::LiveTurn;
+use crate::protocol::types::{
+    AgentErrorCode, AgentTurnConfig, JsonRpcError, JsonRpcErrorCode, TurnStartParams,
+    TurnStartResult,
+};
+use crate::support::{debug_as, new_id};
+
+/// An agent. Only [`run_turn`](Self::run_turn) is needed; write the methods as `async fn`.
+///
+/// The calls for one session never overlap. Each runs in a task of its own, so a panic fails that
+/// call alone. All but `run_turn` are given 30 seconds, and then dropped.
+pub trait AgentHandler: Send + Sync + 'static {
+    /// Does the work of one turn, which ends when this returns.
+    ///
+    /// If it returns `Ok` and has left [inputs](Turn::inputs) unread, it is run again for each, in
+    /// order and within the same turn, with that input as [`Turn::text`].
+    ///
+    /// On a cancel, a deadline or a rejected event, the future is dropped at its next `await`, or
+    /// after [`Client::cancel_grace`](crate::executor::Client::cancel_grace).
+    ///
+    /// # Errors
+    /// An error ends the turn as failed, with a `session.error` event that holds its text.
+    fn run_turn(&self, turn: Turn) -> impl Future<Output = Result<(), AgentError>> + Send;
+
+    /// Decides, quickly, whether to take a turn. By default it takes each one.
+    ///
+    /// If `run_turn` has taken the [state](OpenedTurn::with_state) and must run again for an unread
+    /// input, this is called again with that input. Only its state counts then, and an error fails
+    /// the turn.
+    ///
+    /// # Errors
+    /// An error refuses the turn: no event is emitted and the turn is not remembered. One from
+    /// [`AgentError::protocol`] keeps its code.
+    fn open_turn(
+        &self,
+        params: &TurnStartParams,
+    ) -> impl Future<Output = Result<OpenedTurn, AgentError>> + Send {
+        let _ = params;
+        async { Ok(OpenedTurn::new()) }
+    }
+
+    /// Learns how an accepted turn ended, also after a cancel or a panic. The session's next turn
+    /// waits for it.
+    fn turn_ended(&self, ended: EndedTurn) -> impl Future<Output = ()> + Send {
+        drop(ended);
+        async {}
+    }
+
+    /// Frees what the agent holds for a session. A later turn begins a new conversation.
+    ///
+    /// `reason` is the harness's, or `lease_expired`, or `evicted` for the longest unused of more
+    /// than 65,536 sessions. The session may be one from before a restart, or be closed already.
+    ///
+    /// # Errors
+    /// An error goes to the harness that asked, and the session stays usable.
+    fn close_session(
+        &self,
+        session_id: &str,
+        reason: &str,
+    ) -> impl Future<Output = Result<(), AgentError>> + Send {
+        let _ = (session_id, reason);
+        async { Ok(()) }
+    }
+}
+
+/// The acceptance of a turn, from [`AgentHandler::open_turn`].
+#[derive(Default)]
+#[must_use]
+pub struct OpenedTurn {
+    session_ref: Option<String>,
+    resumed: Option<bool>,
+    effective: Option<AgentTurnConfig>,
+    context_rebuilt: Option<bool>,
+    state: Option<Box<dyn Any + Send>>,
+}
+
+impl OpenedTurn {
+    /// Accepts the turn. Unless told otherwise, the sdk makes up a session ref at the first turn,
+    /// and counts later turns as resumed for as long as it remembers the session.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the conversation in the agent's own terms. The harness hands the name back as
+    /// `executor_session_ref`, and the turn counts as resumed if the two are equal.
+    pub fn with_session_ref(mut self, session_ref: impl Into<String>) -> Self {
+        self.session_ref = Some(session_ref.into());
+        self
+    }
+
+    /// Says whether the agent still has the conversation. With `false`, a made-up ref is a new one.
+    pub fn with_resumed(mut self, resumed: bool) -> Self {
+        self.resumed = Some(resumed);
+        self
+    }
+
+    /// Reports the settings that the turn really runs with.
+    pub fn with_effective(mut self, effective: AgentTurnConfig) -> Self {
+        self.effective = Some(effective);
+        self
+    }
+
+    /// Says that the conversation was rebuilt from the harness's history.
+    pub fn with_context_rebuilt(mut self, rebuilt: bool) -> Self {
+        self.context_rebuilt = Some(rebuilt);
+        self
+    }
+
+    /// Hands a value to `run_turn`, which gets it from [`Turn::take_state`].
+    pub fn with_state(mut self, state: impl Any + Send) -> Self {
+        self.state = Some(Box::new(state));
+        self
+    }
+
+    /// `known_ref` is what this session's last turn reported.
+    fn into_result(self, params: &TurnStartParams, known_ref: Option<String>) -> TurnStartResult {
+        let sent_ref = params.executor_session_ref.clone().filter(|name| !name.is_empty());
+        let earlier_ref = match (&self.session_ref, self.resumed) {
+            (_, Some(false)) => None,
+            (Some(_), _) | (_, Some(true)) => sent_ref.or(known_ref),
+            (None, None) => known_ref,
+        };
+        let session_ref = self.session_ref.or_else(|| earlier_ref.clone());
+        let resumed = self.resumed.unwrap_or(session_ref.is_some() && session_ref == earlier_ref);
+        let session_ref = session_ref.unwrap_or_else(|| new_id("ref"));
+        let effective = self.effective.unwrap_or_default();
+        let mut result =
+            TurnStartResult::new(true, effective, session_ref, resumed, &params.turn_id);
+        result.context_rebuilt = self.context_rebuilt;
+        result
+    }
+}
+
+debug_as!(OpenedTurn, |it| session_ref: it.session_ref);
+
+/// Why an agent failed. `?` makes one of any error, and its text goes to the harness.
+#[derive(Debug)]
+pub struct AgentError {
+    message: String,
+    code: Option<AgentErrorCode>,
+    rpc: Option<Box<JsonRpcError>>,
+}
+
+impl AgentError {
+    /// A failure with no particular code.
+    pub fn new(message: impl fmt::Display) -> Self {
+        Self { message: message.to_string(), code: None, rpc: None }
+    }
+
+    /// Sets the type of the turn's `session.error` event.
+    #[must_use]
+    pub fn with_code(mut self, code: AgentErrorCode) -> Self {
+        self.code = Some(code);
+        self
+    }
+
+    /// A refusal by `open_turn` or `close_session`, which the harness gets under this code.
+    pub fn protocol(code: JsonRpcErrorCode, message: impl Into<String>) -> Self {
+        Error::refused(code, message).into()
+    }
+
+    /// The type of the turn's `session.error` event.
+    #[must_use]
+    pub fn code(&self) -> AgentErrorCode {
+        self.code.clone().unwrap_or(AgentErrorCode::AgentError)
+    }
+
+    fn into_refusal(self) -> Error {
+        match self.rpc {
+            Some(error) => (*error).into(),
+            None => Error::refused(JsonRpcErrorCode::INTERNAL_ERROR, self.message),
+        }
+    }
+}
+
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for AgentError {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let rpc = error.downcast_ref::<Error>().and_then(Error::rpc_error).cloned().map(Box::new);
+        Self { message: error.to_string(), code: None, rpc }
+    }
+}
+
+impl fmt::Display for AgentError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Presents a handler to the runtime.
+pub(crate) struct Adapter<A>(A, ClientHandle);
+
+impl<A: AgentHandler> Adapter<A> {
+    pub(crate) fn new(handler: A, client: ClientHandle) -> Self {
+        Self(handler, client)
+    }
+
+    async fn open_turn(self: Arc<Self>, turn: Turn) -> Result<OpenedTurn, AgentError> {
+        let mut opened = self.0.open_turn(turn.params()).await?;
+        turn.set_state(opened.state.take());
+        Ok(opened)
+    }
+
+    /// Runs the handler, and again for each input that it has left unread.
+    async fn run(self: Arc<Self>, first: Turn, session_ref: String) -> Result<(), AgentError> {
+        self.0.run_turn(first.clone()).await?;
+        while first.stop_cause().is_none()
+            && let Some(input) = first.inputs().peek_or_close()
+        {
+            let turn = first.for_input(&input, &session_ref);
+            if turn.has_spent_its_state() {
+                let open = self.clone().open_turn(turn.clone());
+                run_hook(Box::pin(async { Ok(open.await.map(drop)) })).await??;
+            }
+            if turn.stop_cause().is_none() && turn.inputs().take(&input) {
+                self.0.run_turn(turn).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<A: AgentHandler> Agent for Adapter<A> {
+    fn open(
+        self: Arc<Self>,
+        live: Arc<LiveTurn>,
+        params: TurnStartParams,
+        known_ref: Option<String>,
+    ) -> Hook<(TurnStartResult, Work)> {
+        let turn = Turn::new(live, params, self.1.clone());
+        Box::pin(async move {
+            let opened =
+                self.clone().open_turn(turn.clone()).await.map_err(AgentError::into_refusal)?;
+            let result = opened.into_result(turn.params(), known_ref);
+            let run = self.run(turn, result.executor_session_ref.clone());
+            let work = async { run.await.map_err(|error| (error.code(), error.message)) };
+            Ok((result, Box::pin(work) as Work))
+        })
+    }
+
+    fn ended(self: Arc<Self>, ended: EndedTurn) -> Hook<()> {
+        Box::pin(async move {
+            self.0.turn_ended(ended).await;
+            Ok(())
+        })
+    }
+
+    fn close(self: Arc<Self>, session_id: Arc<str>, reason: String) -> Hook<()> {
+        Box::pin(async move {
+            self.0.close_session(&session_id, &reason).await.map_err(AgentError::into_refusal)
+        })
+    }
+}

@@ -1,0 +1,9 @@
+//! What an agent's author touches.
+
+pub(super) mod handler;
+pub(super) mod inputs;
+pub(super) mod interaction;
+pub(super) mod message;
+pub(super) mod model_credentials;
+pub(super) mod tool;
+pub(super) mod turn;

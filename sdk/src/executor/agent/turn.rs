@@ -1,0 +1,275 @@
+//! The handle through which an agent speaks and listens during one turn.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Map, Value};
+
+use super::inputs::Inputs;
+use super::interaction::Interaction;
+use super::message::{EventId, MessageStream, Voice};
+use super::model_credentials::{Cache, ModelCredentials};
+use super::tool::{CustomToolCall, ToolCall};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{BlockText, text_content, to_raw};
+use crate::executor::handle::ClientHandle;
+use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
+use crate::protocol::types::{
+    AgentCustomToolUseEvent, AgentEvent, AgentMessageEvent, AgentToolUseEvent, EvaluatedPermission,
+    EvaluatedPermissionType, EventDeltaType, InteractionCancelReason, InteractionOutcome,
+    InteractionResponseParams, ModelTokenRefreshResult, TurnInputParams, TurnStartParams,
+};
+use crate::support::{debug_as, lock};
+
+/// One running turn. Clones share it, and dropping one does nothing: the turn ends when
+/// [`run_turn`](crate::executor::AgentHandler::run_turn) returns, and then its methods fail with
+/// [`ErrorKind::TurnOver`].
+#[derive(Clone)]
+pub struct Turn(Arc<Shared>, Arc<TurnStartParams>);
+
+/// What the runs of one turn share.
+struct Shared {
+    voice: Voice,
+    state: Mutex<Option<Box<dyn Any + Send>>>,
+    has_spent_its_state: AtomicBool,
+    credentials: tokio::sync::Mutex<Option<Box<Cache>>>,
+}
+
+impl Turn {
+    pub(super) fn new(live: Arc<LiveTurn>, params: TurnStartParams, client: ClientHandle) -> Self {
+        let credentials = Cache::of_turn(&params).map(Box::new).into();
+        let (voice, (state, has_spent_its_state)) = (Voice::new(live, client), Default::default());
+        Self(Arc::new(Shared { voice, state, has_spent_its_state, credentials }), params.into())
+    }
+
+    /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
+    pub(super) fn for_input(&self, input: &TurnInputParams, session_ref: &str) -> Self {
+        let mut params = self.params().clone().with_executor_session_ref(session_ref);
+        (params.input, params.input_id) = (input.input.clone(), input.input_id.clone());
+        Self(self.0.clone(), Arc::new(params))
+    }
+
+    pub(super) fn set_state(&self, state: Option<Box<dyn Any + Send>>) {
+        *lock(&self.0.state) = state;
+    }
+
+    pub(super) fn has_spent_its_state(&self) -> bool {
+        self.0.has_spent_its_state.swap(false, Ordering::Relaxed)
+    }
+
+    fn live(&self) -> &Arc<LiveTurn> {
+        self.0.voice.turn()
+    }
+
+    /// The session that this turn belongs to.
+    #[must_use]
+    pub fn session_id(&self) -> &str {
+        self.live().session_id()
+    }
+
+    /// The harness's id of this turn.
+    #[must_use]
+    pub fn turn_id(&self) -> &str {
+        self.live().turn_id()
+    }
+
+    /// The request that started the turn: its opening input, config and metadata. In a
+    /// [later run](crate::executor::AgentHandler::run_turn), `input` and `input_id` are that run's.
+    #[must_use]
+    pub fn params(&self) -> &TurnStartParams {
+        &self.1
+    }
+
+    /// The text blocks of the input that this run is to answer, a line apart.
+    #[must_use]
+    pub fn text(&self) -> String {
+        self.1.input.text()
+    }
+
+    /// The inputs that arrive while the turn runs.
+    pub fn inputs(&self) -> Inputs {
+        Inputs::of(self.live())
+    }
+
+    /// The value from [`OpenedTurn::with_state`](crate::executor::OpenedTurn::with_state), once, if it is a
+    /// `T`.
+    #[must_use]
+    pub fn take_state<T: Any>(&self) -> Option<T> {
+        let state = lock(&self.0.state).take_if(|state| state.is::<T>())?;
+        self.0.has_spent_its_state.store(true, Ordering::Relaxed);
+        state.downcast().ok().map(|state| *state)
+    }
+
+    /// Waits until the turn is cancelled or over, which is the signal for work that was spawned
+    /// from it. Cancel safe.
+    pub async fn stopped(&self) -> StopCause {
+        self.live().stopped().await
+    }
+
+    /// What [`Self::stopped`] would return, without waiting.
+    #[must_use]
+    pub fn stop_cause(&self) -> Option<StopCause> {
+        self.live().stop_cause()
+    }
+
+    /// Queues a durable event, and gives its id. From then on it is resent until it is acked.
+    /// This waits only while the outbox is full and, with an outbox file, for the disk.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`], [`ErrorKind::TurnOver`], [`ErrorKind::Discarded`] once the harness
+    /// has rejected an event of this turn, [`ErrorKind::Storage`], [`ErrorKind::Stopped`], and
+    /// [`ErrorKind::Invalid`] for a status event, which only the sdk emits. The event is then not
+    /// sent, unless it had reached the disk as the client stopped.
+    ///
+    /// # Cancel safety
+    /// A dropped call has queued the whole event or nothing.
+    pub async fn emit(&self, event: impl Into<AgentEvent>) -> Result<String> {
+        self.emit_as(self.next_event_id(), event).await
+    }
+
+    /// Emits an `agent.message` of one text block.
+    ///
+    /// # Errors
+    /// Those of [`Self::emit`], whose cancel safety this shares.
+    pub async fn say(&self, text: impl Into<String>) -> Result<String> {
+        self.emit(AgentMessageEvent::new(text_content(text))).await
+    }
+
+    /// An id ahead of its event, for [`Self::delta`] and then [`Self::emit_as`].
+    #[must_use]
+    pub fn next_event_id(&self) -> EventId {
+        EventId::new()
+    }
+
+    /// Emits an event under an id that was taken earlier.
+    ///
+    /// # Errors
+    /// Those of [`Self::emit`], whose cancel safety this shares.
+    pub async fn emit_as(&self, id: EventId, event: impl Into<AgentEvent>) -> Result<String> {
+        let (id, event) = (id.into_string(), event.into());
+        if matches!(event, AgentEvent::SessionStatusIdle(_) | AgentEvent::SessionStatusRunning(_)) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "the sdk emits a turn's status events itself",
+            ));
+        }
+        self.0.voice.emit(&mut Some((id.clone(), to_raw(&event)))).await.map(|()| id)
+    }
+
+    /// Sends a preview of a coming message or thinking event. `index` is the content block that
+    /// the text adds to. It waits up to 3 s for the events before it to be stored. A delta is never resent,
+    /// and is dropped while offline, when 4 MiB of them are waiting, or if it is over 128 KiB.
+    pub fn delta(&self, event_id: &EventId, kind: EventDeltaType, index: u32, text: &str) {
+        self.0.voice.delta(event_id, kind, index, text);
+    }
+
+    /// Starts an `agent.message` that is streamed as it is written.
+    pub fn message(&self) -> MessageStream {
+        MessageStream::new(&self.0.voice, EventDeltaType::AgentMessage)
+    }
+
+    /// Starts an `agent.thinking` that is streamed as it is written.
+    pub fn thinking(&self) -> MessageStream {
+        MessageStream::new(&self.0.voice, EventDeltaType::AgentThinking)
+    }
+
+    /// Waits until the harness has stored all that was emitted so far. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Discarded`] if it rejected any of that, [`ErrorKind::TurnOver`] if the turn
+    /// ends first, and [`ErrorKind::Stopped`].
+    pub async fn flush(&self) -> Result<()> {
+        self.0.voice.client().delivery().flush(self.live()).await
+    }
+
+    /// Emits `agent.tool_use` for a tool that the agent is about to run. Pass `Ask` if you will
+    /// call [`ToolCall::ask`].
+    ///
+    /// # Errors
+    /// Those of [`Self::emit`].
+    ///
+    /// # Cancel safety
+    /// A dropped call has emitted nothing, or the event and a failed result.
+    pub async fn tool_call(
+        &self,
+        name: impl Into<String>,
+        input: Map<String, Value>,
+        permission: EvaluatedPermissionType,
+    ) -> Result<ToolCall> {
+        let event = AgentToolUseEvent::new(input, name)
+            .with_evaluated_permission(EvaluatedPermission::new(permission));
+        ToolCall::announce(&self.0.voice, event).await
+    }
+
+    /// Emits `agent.custom_tool_use`, which asks the application to run one of its tools.
+    ///
+    /// # Errors
+    /// Those of [`Self::emit`], and [`ErrorKind::Refused`] unless the agent's capability has
+    /// `custom_tools`.
+    ///
+    /// # Cancel safety
+    /// A dropped call has emitted nothing, or the event and a failed result.
+    pub async fn request_custom_tool(
+        &self,
+        name: impl Into<String>,
+        input: Map<String, Value>,
+    ) -> Result<CustomToolCall> {
+        CustomToolCall::announce(&self.0.voice, AgentCustomToolUseEvent::new(input, name)).await
+    }
+
+    /// Asks the user, once all earlier events are stored, and waits for the answer through any
+    /// reconnects. An expiry or a [`Self::cancel_interaction`] is an answer too, with the outcome
+    /// `expired` or `canceled`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TurnOver`] when the turn is cancelled, [`ErrorKind::Refused`] if the harness
+    /// refuses the request, [`ErrorKind::Invalid`] if the turn has used its id, and those of
+    /// [`Self::flush`].
+    ///
+    /// # Cancel safety
+    /// A dropped call withdraws the interaction.
+    pub async fn request_interaction(
+        &self,
+        interaction: Interaction,
+    ) -> Result<InteractionResponseParams> {
+        interaction.ask(&self.0.voice).await
+    }
+
+    /// Withdraws an interaction, and wakes its waiter with the outcome `canceled`. Says whether it
+    /// was still waiting.
+    pub fn cancel_interaction(
+        &self,
+        interaction_id: &str,
+        reason: InteractionCancelReason,
+    ) -> bool {
+        self.live().settle(interaction_id, reason, InteractionOutcome::Canceled)
+    }
+
+    /// The platform's model credentials, if the turn brought any. Call it before each model
+    /// request: with under ten minutes left it refreshes them first. If that fails it gives the
+    /// old ones, and tries again on a later call. Cancel safe.
+    pub async fn model_credentials(&self) -> Option<ModelCredentials> {
+        Some(self.0.credentials.lock().await.as_mut()?.get(self.refresh_model_token()).await)
+    }
+
+    /// Asks once for a new model token. Cancel safe.
+    ///
+    /// # Errors
+    /// Those of [`ClientHandle::call`], and [`ErrorKind::TurnOver`].
+    pub async fn refresh_model_token(&self) -> Result<ModelTokenRefreshResult> {
+        let refresh = self.0.voice.client().refresh_model_token(self.session_id(), self.turn_id());
+        self.live()
+            .on_finish()
+            .run_until_cancelled(refresh)
+            .await
+            .unwrap_or_else(|| Err(turn_over()))
+    }
+
+    /// The client that runs this turn, for any other call to the harness.
+    pub fn client(&self) -> ClientHandle {
+        self.0.voice.client().clone()
+    }
+}
+
+debug_as!(Turn, |it| session_id: it.session_id(), turn_id: it.turn_id());

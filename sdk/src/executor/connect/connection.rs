@@ -1,0 +1,218 @@
+//! One connection, from its token to its close: register, heartbeats, token refresh.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::dial::Dialer;
+use super::token::{Token, Tokens};
+use super::uplink::Uplink;
+use crate::error::{ErrorKind, Result};
+use crate::protocol::methods::{ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh};
+use crate::protocol::types::{
+    ExecutorHeartbeatParams, ExecutorInfo, ExecutorRegisterParams, ExecutorRegisterResult,
+    ExecutorResume, ExecutorTokenRefreshParams, JsonRpcErrorCode as Code,
+};
+use crate::rpc::{Inbound, Lane, Peer, close, drive};
+use crate::support::bounded;
+
+const DEFAULT_IN_FLIGHT: i64 = 8;
+const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(15);
+const DEFAULT_LEASE: Duration = Duration::from_secs(60);
+
+/// What runs on top of the connections.
+pub(crate) trait Host: Inbound + Clone + Sync + 'static {
+    fn active_sessions(&self) -> Vec<String>;
+    /// With `None` once every request on the last one has its answer or its failure.
+    fn set_peer(&self, peer: Option<Arc<Peer>>);
+    /// The client has been offline for a whole lease.
+    fn expire_lease(&self);
+}
+
+/// What it takes to connect, and stays the same from one connection to the next.
+pub(crate) struct Connector<H> {
+    host: H,
+    uplink: Arc<Uplink>,
+    tokens: Tokens,
+    dialer: Dialer,
+    info: ExecutorInfo,
+}
+
+/// An open socket. Dropping it closes the socket without waiting.
+pub(crate) struct Connection {
+    peer: Arc<Peer>,
+    protocol: &'static str,
+    /// Ends when every request is resolved, with the task that hands over the last frames.
+    driver: JoinHandle<JoinHandle<()>>,
+    token_life: Option<(Instant, Duration)>,
+}
+
+impl Connection {
+    pub(crate) fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// Waits until every request is resolved, and gives the wait for the last frames.
+    pub(crate) async fn close(mut self, code: u16) -> Option<JoinHandle<()>> {
+        self.peer.close(code, "");
+        (&mut self.driver).await.ok()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.peer.close(close::GOING_AWAY, "");
+    }
+}
+
+fn millis_or(millis: i64, default: Duration) -> Duration {
+    let positive = u64::try_from(millis).ok().filter(|millis| *millis > 0);
+    positive.map_or(default, |millis| bounded(Duration::from_millis(millis)))
+}
+
+pub(crate) fn heartbeat_of(registration: &ExecutorRegisterResult) -> Duration {
+    millis_or(registration.heartbeat_interval_ms, DEFAULT_HEARTBEAT)
+}
+
+impl<H: Host> Connector<H> {
+    pub(crate) fn new(
+        host: H,
+        uplink: Arc<Uplink>,
+        tokens: Tokens,
+        dialer: Dialer,
+        info: ExecutorInfo,
+    ) -> Self {
+        Self { host, uplink, tokens, dialer, info }
+    }
+
+    pub(crate) fn uplink(&self) -> &Uplink {
+        &self.uplink
+    }
+
+    pub(crate) async fn token(&self) -> Result<Token> {
+        self.dialer.in_time("getting a token", self.tokens.fetch(&self.dialer, &self.info)).await
+    }
+
+    pub(crate) async fn dial(&self, token: &Token) -> Result<Connection> {
+        let token_life = token.lifetime().map(|lifetime| (Instant::now(), lifetime));
+        let dialing = Box::pin(self.dialer.websocket(token.url(), token.secret()));
+        let (socket, protocol) = self.dialer.in_time("connecting", dialing).await?;
+        let peer = Peer::new("req_", self.uplink.request_timeout(), 1);
+        let driving = drive(socket, peer.clone(), self.host.clone(), None);
+        #[allow(clippy::async_yields_async, reason = "the two ends of it are awaited apart")]
+        let driver = tokio::spawn(async { tokio::spawn(driving.await) });
+        Ok(Connection { peer, protocol, driver, token_life })
+    }
+
+    pub(crate) async fn register(
+        &self,
+        Connection { peer, protocol, .. }: &Connection,
+        previous: Option<&ExecutorRegisterResult>,
+    ) -> Result<ExecutorRegisterResult> {
+        let (declared, sessions) =
+            (self.uplink.capabilities(Clone::clone), self.host.active_sessions());
+        let (environment_id, info) = (self.tokens.environment_id(), self.info.clone());
+        let mut params =
+            ExecutorRegisterParams::new(declared.clone(), environment_id, info, (*protocol).into());
+        if previous.is_some() || !sessions.is_empty() {
+            let mut resume = ExecutorResume::new().with_active_sessions(sessions);
+            resume.executor_id = previous.map(|previous| previous.executor_id.clone());
+            resume.last_connection_id = previous.map(|previous| previous.connection_id.clone());
+            params = params.with_resume(resume);
+        }
+        // The harness's first request can follow at once, and must find the client online.
+        let (host, uplink, registered) = (self.host.clone(), self.uplink.clone(), peer.clone());
+        let go_online = move |result: &ExecutorRegisterResult| {
+            let offered = result.limits.as_ref().map(|limits| limits.max_inflight_requests);
+            let in_flight = offered.filter(|limit| *limit > 0).unwrap_or(DEFAULT_IN_FLIGHT);
+            // One is kept for the heartbeat.
+            registered.set_places(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
+            uplink.go_online(registered.clone(), result.drain, &declared);
+            host.set_peer(Some(registered));
+        };
+        peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await
+    }
+
+    /// Keeps the connection alive until it has closed. Gives the future that expires the lease.
+    pub(crate) async fn maintain(
+        &self,
+        connection: &Connection,
+        registration: &ExecutorRegisterResult,
+    ) -> impl Future<Output = ()> + use<H> {
+        let mut lease = millis_or(registration.lease_ttl_ms, DEFAULT_LEASE);
+        tokio::select! {
+            biased;
+            () = connection.peer.closed() => {}
+            () = self.refresh_tokens(connection) => {}
+            () = self.send_heartbeats(&connection.peer, registration, &mut lease) => {
+                connection.peer.close(close::GOING_AWAY, "a heartbeat went unanswered");
+            }
+        }
+        let (host, expiry) = (self.host.clone(), sleep(lease));
+        async move {
+            expiry.await;
+            host.expire_lease();
+        }
+    }
+
+    pub(crate) fn go_offline(&self) {
+        self.uplink.go_offline();
+        self.host.set_peer(None);
+    }
+
+    async fn send_heartbeats(
+        &self,
+        peer: &Peer,
+        registration: &ExecutorRegisterResult,
+        lease: &mut Duration,
+    ) {
+        let mut due = Instant::now();
+        loop {
+            due = (due + heartbeat_of(registration)).max(Instant::now());
+            sleep_until(due).await;
+            let params = ExecutorHeartbeatParams::new(
+                self.host.active_sessions(),
+                &registration.connection_id,
+            );
+            match peer.call_then::<ExecutorHeartbeat, _>(&params, Lane::Urgent, |_| ()).await {
+                Ok(result) => {
+                    *lease = millis_or(result.lease_ttl_ms, *lease);
+                    result.drain.then(|| self.uplink.drain(false));
+                }
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return,
+                Err(error) => tracing::debug!(code = ?error.code(), "a heartbeat failed"),
+            }
+        }
+    }
+
+    async fn refresh_tokens(&self, connection: &Connection) {
+        let mut life = connection.token_life;
+        while let Some((issued, lifetime)) = life {
+            sleep_until(issued + lifetime.mul_f64(0.7)).await;
+            life = loop {
+                let asked = Instant::now();
+                let error = match self.swap_token(&connection.peer).await {
+                    Ok(lifetime) => break lifetime.map(|lifetime| (asked, lifetime)),
+                    Err(error) => error,
+                };
+                tracing::debug!(kind = ?error.kind(), code = ?error.code(), "token refresh failed");
+                let left = (issued + lifetime).saturating_duration_since(Instant::now());
+                let unsupported =
+                    [Some(Code::METHOD_NOT_FOUND), Some(Code::CAPABILITY_UNAVAILABLE)];
+                if unsupported.contains(&error.code()) || left < Duration::from_secs(2) {
+                    break None;
+                }
+                sleep((left / 2).max(error.retry_after())).await;
+            };
+        }
+        std::future::pending().await
+    }
+
+    async fn swap_token(&self, peer: &Peer) -> Result<Option<Duration>> {
+        let token = self.token().await?;
+        peer.call::<ExecutorTokenRefresh>(&ExecutorTokenRefreshParams::new(token.secret())).await?;
+        Ok(token.lifetime())
+    }
+}

@@ -1,0 +1,232 @@
+//! The executor's two HTTP requests, the token exchange and the upgrade, and their redirects.
+
+use std::time::{Duration, SystemTime};
+
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::{Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use tokio_util::task::AbortOnDropHandle;
+use tungstenite::handshake::client::generate_key;
+use tungstenite::handshake::derive_accept_key;
+
+use super::network::{Network, offline};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{BoxStream, Link};
+use crate::protocol::methods::{Method, PROTOCOLS, TurnStart};
+use crate::rpc::{Role, Socket, close};
+
+const MAX_FRAME_BYTES: usize = 17 << 20;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 5;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(15 * 60);
+const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
+
+pub(crate) struct Dialer {
+    network: Network,
+    /// Carries the socket, whatever its URL.
+    link: Option<Link>,
+    patience: Duration,
+}
+
+/// A response, whose connection lives as long as the task.
+type Exchanged = (Response<Incoming>, AbortOnDropHandle<()>);
+
+impl Dialer {
+    pub(crate) fn new(network: Network, link: Option<Link>, patience: Duration) -> Self {
+        Self { network, link, patience }
+    }
+
+    pub(crate) async fn in_time<T>(
+        &self,
+        step: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let late = |_| Err(offline(step, format!("no answer within {:?}", self.patience)));
+        tokio::time::timeout(self.patience, work).await.unwrap_or_else(late)
+    }
+
+    /// Gives the body of a 200. No other is read, since it may repeat the credential.
+    pub(crate) async fn post_json(&self, url: &Uri, secret: &str, json: Vec<u8>) -> Result<Bytes> {
+        const STEP: &str = "the token exchange";
+        let request = Request::post(url).header(header::CONTENT_TYPE, "application/json");
+        let request = request.body(json.into()).map_err(|error| offline(STEP, error))?;
+        let (response, _connection) = self.follow(request, secret, None).await?;
+        if response.status() != StatusCode::OK {
+            return Err(refusal(STEP, &response));
+        }
+        let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
+        Ok(body.map_err(|error| offline(STEP, error))?.to_bytes())
+    }
+
+    /// Also gives the subprotocol that was agreed.
+    pub(crate) async fn websocket(
+        &self,
+        url: &str,
+        secret: &str,
+    ) -> Result<(Socket, &'static str)> {
+        const STEP: &str = "the upgrade";
+        let with_agents = PROTOCOLS.iter().rev().filter(|name| TurnStart::INFO.exists_in(name));
+        let offered: Vec<_> = with_agents.copied().collect();
+        let link = self.link.clone().or_else(|| unix_link(url));
+        let url = match &link {
+            Some(_) => Some(Uri::from_static("http://local/")),
+            None => url.starts_with("ws").then(|| as_http(url)).flatten(),
+        };
+        let key = generate_key();
+        let request = Request::get(url.ok_or_else(bad_url)?)
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, &key)
+            .header(header::SEC_WEBSOCKET_PROTOCOL, offered.join(", "));
+        let request = request.body(Full::default()).map_err(|_| bad_url())?;
+        let (response, _connection) = self.follow(request, secret, link.as_ref()).await?;
+        let proof = derive_accept_key(key.as_bytes());
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS
+            || header_of(&response, header::SEC_WEBSOCKET_ACCEPT) != Some(&proof)
+        {
+            return Err(refusal(STEP, &response));
+        }
+        let chosen = header_of(&response, header::SEC_WEBSOCKET_PROTOCOL);
+        let agreed = offered.iter().find(|name| chosen == Some(name));
+        let upgraded = hyper::upgrade::on(response).await.map_err(|e| offline(STEP, e))?;
+        let parts = upgraded.downcast::<TokioIo<BoxStream>>();
+        let parts = parts.map_err(|_| offline(STEP, "the stream was not handed back"))?;
+        let (stream, unread) = (parts.io.into_inner(), parts.read_buf.into());
+        let socket = Socket::new(stream, unread, Role::Client, MAX_FRAME_BYTES);
+        if let Some(protocol) = agreed {
+            return Ok((socket, protocol));
+        }
+        let _ = tokio::time::timeout(Duration::from_secs(1), socket.close(close::POLICY, "")).await;
+        Err(Error::new(
+            ErrorKind::Protocol,
+            format!("the harness does not speak {}", offered.join(" or ")),
+        ))
+    }
+
+    /// Sends the request, and again wherever a 307 or a 308 points.
+    async fn follow(
+        &self,
+        mut request: Request<Full<Bytes>>,
+        secret: &str,
+        link: Option<&Link>,
+    ) -> Result<Exchanged> {
+        request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        if !secret.is_empty() {
+            request.headers_mut().insert(header::AUTHORIZATION, bearer(secret)?);
+        }
+        for _ in 0..=MAX_REDIRECTS {
+            let stream = match link {
+                Some(link) => link.open().await.map_err(|e| offline("opening the link", e))?,
+                None => self.network.open(request.uri(), self.patience).await?,
+            };
+            let (response, connection) = send(stream, request.clone()).await?;
+            let is_redirect = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT]
+                .contains(&response.status());
+            match header_of(&response, header::LOCATION).filter(|_| is_redirect) {
+                Some(location) => *request.uri_mut() = redirected(request.uri(), location)?,
+                None => return Ok((response, connection)),
+            }
+        }
+        Err(offline("the HTTP request", "it was redirected too often"))
+    }
+}
+
+fn unix_link(url: &str) -> Option<Link> {
+    #[cfg(unix)]
+    if let Some(path) = url.strip_prefix("unix://").map(str::to_owned) {
+        return Some(Link::new(move || tokio::net::UnixStream::connect(path.clone())));
+    }
+    None
+}
+
+fn as_http(url: &str) -> Option<Uri> {
+    let url = url.strip_prefix("ws").map_or_else(|| url.to_owned(), |rest| format!("http{rest}"));
+    url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+}
+
+/// The credential goes along, so a redirect may neither change the host nor leave TLS.
+fn redirected(from: &Uri, location: &str) -> Result<Uri> {
+    let (scheme, authority) = (from.scheme_str().unwrap_or_default(), host_and_port(from));
+    let to = match location.strip_prefix('/') {
+        Some(rest) if rest.starts_with('/') => as_http(&format!("{scheme}:{location}")),
+        Some(_) => as_http(&format!("{scheme}://{authority}{location}")),
+        None => as_http(location),
+    };
+    let to = to.ok_or_else(|| offline("a redirect", "it names no URL or absolute path"))?;
+    let (host, new_scheme) = (to.host().unwrap_or_default(), to.scheme_str().unwrap_or_default());
+    if from.host().is_some_and(|known| known.eq_ignore_ascii_case(host))
+        && (scheme == "http" || new_scheme == "https")
+    {
+        return Ok(to);
+    }
+    let cause = format!("it leads to {new_scheme}://{host}; set that URL if you trust it");
+    Err(offline("a redirect", cause))
+}
+
+fn host_and_port(url: &Uri) -> &str {
+    url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
+}
+
+async fn send(stream: BoxStream, mut request: Request<Full<Bytes>>) -> Result<Exchanged> {
+    let url = request.uri().clone();
+    request.headers_mut().extend(host_and_port(&url).parse().ok().map(|host| (header::HOST, host)));
+    let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
+    *request.uri_mut() = format!("{}{query}", url.path()).parse().unwrap_or_default();
+
+    let failed = |error: hyper::Error| offline("the HTTP request", error);
+    let handshake = hyper::client::conn::http1::Builder::new()
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.map_err(failed)?;
+    let connection = tokio::spawn(async { drop(connection.with_upgrades().await) });
+    let connection = AbortOnDropHandle::new(connection);
+    Ok((sender.send_request(request).await.map_err(failed)?, connection))
+}
+
+fn header_of(response: &Response<Incoming>, name: HeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn refusal(step: &str, response: &Response<Incoming>) -> Error {
+    let error = offline(step, format!("HTTP {}", response.status()));
+    if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
+        return error.with_kind(ErrorKind::Unauthorized);
+    }
+    let wait = header_of(response, header::RETRY_AFTER).and_then(|wait| {
+        wait.parse().map(Duration::from_secs).ok().or_else(|| {
+            let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(wait).ok()?);
+            date.duration_since(SystemTime::now()).ok()
+        })
+    });
+    error.with_retry_after(wait.unwrap_or_default().min(MAX_RETRY_AFTER))
+}
+
+pub(crate) fn bearer(secret: &str) -> Result<HeaderValue> {
+    let unfit = || Error::new(ErrorKind::Invalid, "a key or token must be printable ASCII");
+    let mut value = HeaderValue::try_from(format!("Bearer {secret}")).map_err(|_| unfit())?;
+    value.set_sensitive(true);
+    secret.is_ascii().then_some(value).ok_or_else(unfit)
+}
+
+/// The URL is not quoted: it may hold a credential.
+fn bad_url() -> Error {
+    Error::new(ErrorKind::Invalid, "the harness's URL must start with ws://, wss:// or unix://")
+}
+
+#[test]
+fn a_redirect_stays_on_its_host_and_in_tls() {
+    let from = Uri::from_static("https://h:1/a");
+    for (location, to) in [
+        ("/b?c", Some("https://h:1/b?c")),
+        ("wss://H/b", Some("https://H/b")),
+        ("http://h/b", None),
+        ("//other/b", None),
+        ("https://h@other/b", None),
+    ] {
+        let found = redirected(&from, location).ok().map(|url| url.to_string());
+        assert_eq!(found.as_deref(), to, "{location}");
+    }
+}

@@ -1,0 +1,9 @@
+//! Getting and keeping a connection. Nothing here knows of turns.
+
+pub(super) mod connection;
+pub(super) mod credentials;
+pub(super) mod dial;
+pub(super) mod network;
+pub(super) mod supervisor;
+pub(super) mod token;
+pub(super) mod uplink;

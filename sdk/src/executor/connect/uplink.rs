@@ -1,0 +1,192 @@
+//! A client's way to its harness, across connections: what it declares, where it stands, and calls.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::methods::{ExecutorCapabilitiesUpdate, Method};
+use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams};
+use crate::rpc::Peer;
+use crate::support::{Backoff, lock, until};
+
+/// Where a client stands with its harness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConnectionState {
+    /// It has not registered yet.
+    Connecting,
+    /// It is registered.
+    Connected,
+    /// It is registered, and takes no new session.
+    Draining,
+    /// It lost its connection and is getting a new one. Turns keep running.
+    Reconnecting,
+    /// It has stopped for good.
+    Stopped,
+}
+
+pub(crate) struct Uplink {
+    state: Mutex<State>,
+    on_change: Notify,
+    watchers: watch::Sender<ConnectionState>,
+    /// Held while a user's closure changes the capabilities.
+    updating: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The connection, once it is registered.
+    peer: Option<Arc<Peer>>,
+    capabilities: Capabilities,
+    /// Sessions that the user serves through other methods, and that must be listed too.
+    assigned: BTreeSet<String>,
+    request_timeout: Duration,
+    has_registered: bool,
+    /// At the harness's word, which is good for that connection.
+    is_drained: bool,
+    is_shutting_down: bool,
+    is_dismissed: bool,
+    is_stopped: bool,
+}
+
+impl Uplink {
+    pub(crate) fn new() -> Arc<Self> {
+        let state =
+            Mutex::new(State { request_timeout: Duration::from_secs(30), ..State::default() });
+        let watchers = watch::Sender::new(ConnectionState::Connecting);
+        Arc::new(Self { state, on_change: Notify::new(), watchers, updating: Mutex::new(()) })
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let state = &mut *lock(&self.state);
+        change(state);
+        state.peer.take_if(|_| state.is_stopped);
+        let now = match state.peer {
+            _ if state.is_stopped => ConnectionState::Stopped,
+            Some(_) if state.is_drained || state.is_shutting_down => ConnectionState::Draining,
+            Some(_) => ConnectionState::Connected,
+            None if state.has_registered => ConnectionState::Reconnecting,
+            None => ConnectionState::Connecting,
+        };
+        self.watchers.send_if_modified(|shown| std::mem::replace(shown, now) != now);
+        self.on_change.notify_waiters();
+    }
+
+    pub(crate) fn watch(&self) -> watch::Receiver<ConnectionState> {
+        self.watchers.subscribe()
+    }
+
+    /// `declared` is what the connection registered with.
+    pub(crate) fn go_online(&self, peer: Arc<Peer>, is_drained: bool, declared: &Capabilities) {
+        self.change(|state| {
+            if state.capabilities != *declared {
+                announce(&peer, &state.capabilities);
+            }
+            (state.peer, state.is_drained, state.has_registered) = (Some(peer), is_drained, true);
+        });
+    }
+
+    pub(crate) fn go_offline(&self) {
+        self.change(|state| state.peer = None);
+    }
+
+    pub(crate) fn peer(&self) -> Option<Arc<Peer>> {
+        lock(&self.state).peer.clone()
+    }
+
+    pub(crate) fn drain(&self, is_for_good: bool) {
+        self.change(|it| {
+            *(if is_for_good { &mut it.is_shutting_down } else { &mut it.is_drained }) = true
+        });
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        let state = lock(&self.state);
+        state.is_drained || state.is_shutting_down
+    }
+
+    /// The harness has said goodbye.
+    pub(crate) fn dismiss(&self) {
+        lock(&self.state).is_dismissed = true;
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        lock(&self.state).is_dismissed
+    }
+
+    pub(crate) fn stop(&self) {
+        self.change(|state| state.is_stopped = true);
+    }
+
+    pub(crate) fn check_running(&self) -> Result<()> {
+        if lock(&self.state).is_stopped { Err(stopped()) } else { Ok(()) }
+    }
+
+    pub(crate) fn request_timeout(&self) -> Duration {
+        lock(&self.state).request_timeout
+    }
+
+    pub(crate) fn set_request_timeout(&self, timeout: Duration) {
+        lock(&self.state).request_timeout = timeout;
+    }
+
+    pub(crate) fn capabilities<T>(&self, read: impl FnOnce(&Capabilities) -> T) -> T {
+        read(&lock(&self.state).capabilities)
+    }
+
+    pub(crate) fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
+        let _one_at_a_time = lock(&self.updating);
+        let changed = change(self.capabilities(Clone::clone));
+        let mut state = lock(&self.state);
+        state.peer.iter().for_each(|peer| announce(peer, &changed));
+        state.capabilities = changed;
+    }
+
+    pub(crate) fn assigned<T>(&self, access: impl FnOnce(&mut BTreeSet<String>) -> T) -> T {
+        access(&mut lock(&self.state).assigned)
+    }
+
+    async fn online_or_stopped(&self) {
+        until(&self.on_change, || self.peer().is_some() || self.check_running().is_err()).await;
+    }
+
+    /// While offline it waits one request timeout for a connection.
+    pub(crate) async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
+        let _ = timeout(self.request_timeout(), self.online_or_stopped()).await;
+        self.check_running()?;
+        let offline = || Error::new(ErrorKind::Offline, "the client is offline");
+        self.peer().ok_or_else(offline)?.call::<M>(&params).await
+    }
+
+    /// Has `send` make a call until that is answered for good, or gives `None` once it makes none.
+    pub(crate) async fn repeat_until_answered<T, F: Future<Output = Result<T>>>(
+        &self,
+        send: impl Fn(&Peer) -> Option<F>,
+    ) -> Result<Option<T>> {
+        let mut failures = 0_u32;
+        loop {
+            self.online_or_stopped().await;
+            self.check_running()?;
+            let Some(peer) = self.peer() else { continue };
+            let Some(answer) = send(&peer) else { return Ok(None) };
+            match answer.await {
+                Err(error) if error.is_retryable() => sleep(Backoff::RETRY.delay(failures)).await,
+                answer => return answer.map(Some),
+            }
+            failures = failures.saturating_add(1);
+        }
+    }
+}
+
+fn announce(peer: &Peer, capabilities: &Capabilities) {
+    let params = ExecutorCapabilitiesUpdateParams::new(capabilities.clone());
+    peer.notify::<ExecutorCapabilitiesUpdate>(&params);
+}
+
+pub(crate) fn stopped() -> Error {
+    Error::new(ErrorKind::Stopped, "the client has stopped")
+}

@@ -1,0 +1,115 @@
+//! The agent as the runtime sees it, and how its code is run so that no panic or hang spreads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::live_turn::{LiveTurn, StopCause};
+use crate::error::{Error, Result};
+use crate::events::{failure_events, idle_event};
+use crate::protocol::types::{
+    AgentErrorCode, AgentEvent, JsonRpcErrorCode as Code, StopReasonType, TurnInputParams,
+    TurnOutcome, TurnStartParams, TurnStartResult,
+};
+use crate::support::bounded;
+
+const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a dropped handler may take to unwind. One that blocks its thread is left behind.
+const UNWIND_TIMEOUT: Duration = Duration::from_secs(2);
+/// The type of the `session.error` for a missed deadline. It is no `AgentErrorCode`.
+const DEADLINE_ERROR_TYPE: &str = "timeout";
+/// A panic's own text is for the operator, who has it on stderr.
+const PANICKED: &str = "the agent panicked";
+
+/// How a turn ended, for [`AgentHandler::turn_ended`](crate::executor::AgentHandler::turn_ended).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndedTurn {
+    /// The turn's session.
+    pub session_id: String,
+    /// The turn.
+    pub turn_id: String,
+    /// What its idle event says.
+    pub outcome: TurnOutcome,
+    /// Inputs that were accepted, and that a failure, a cancel or a deadline left unread. The
+    /// harness will not send them again.
+    pub unread_inputs: Vec<TurnInputParams>,
+}
+
+pub(crate) type Hook<T> = BoxFuture<'static, Result<T>>;
+/// A turn's work, which can fail with a code and a message.
+pub(crate) type Work = BoxFuture<'static, Result<(), (AgentErrorCode, String)>>;
+
+/// No code of the user's runs until a future is polled.
+pub(crate) trait Agent: Send + Sync {
+    /// `known_ref` is what the session's last turn reported.
+    fn open(
+        self: Arc<Self>,
+        turn: Arc<LiveTurn>,
+        params: TurnStartParams,
+        known_ref: Option<String>,
+    ) -> Hook<(TurnStartResult, Work)>;
+    fn ended(self: Arc<Self>, ended: EndedTurn) -> Hook<()>;
+    fn close(self: Arc<Self>, session_id: Arc<str>, reason: String) -> Hook<()>;
+}
+
+fn spawn<T: Send + 'static>(work: BoxFuture<'static, T>) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))
+}
+
+pub(crate) async fn run_hook<T: Send + 'static>(hook: Hook<T>) -> Result<T> {
+    match timeout(HOOK_TIMEOUT, spawn(hook)).await {
+        Ok(joined) => {
+            joined.unwrap_or_else(|_| Err(Error::refused(Code::INTERNAL_ERROR, PANICKED)))
+        }
+        Err(_) => Err(Error::refused(Code::INTERNAL_ERROR, "the agent did not answer in time")),
+    }
+}
+
+/// Runs until the work is done or the turn is stopped, and gives the events that end the turn.
+pub(crate) async fn run_work(
+    work: Work,
+    turn: &LiveTurn,
+    deadline_ms: Option<i64>,
+    grace: Duration,
+) -> (TurnOutcome, Vec<AgentEvent>) {
+    let mut task = spawn(work);
+    let deadline = deadline_ms.filter(|millis| *millis > 0).map(i64::unsigned_abs);
+    let late = sleep(bounded(Duration::from_millis(deadline.unwrap_or(0))));
+    let joined = tokio::select! {
+        biased;
+        _ = turn.stopped() => None,
+        joined = &mut task => Some(joined),
+        () = late, if deadline.is_some() => {
+            turn.stop(StopCause::Deadline);
+            None
+        }
+    };
+    if joined.is_none() && (grace.is_zero() || timeout(grace, &mut task).await.is_err()) {
+        task.abort();
+        // Handles that it held emit their last events as they drop, ahead of the idle event.
+        let _ = timeout(UNWIND_TIMEOUT, &mut task).await;
+    }
+    turn.stop(StopCause::Returned);
+    let failed = |code: &str, message: &str| {
+        (TurnOutcome::Failed, failure_events(code, message, StopReasonType::EndTurn).into())
+    };
+    let ended = |outcome: TurnOutcome| {
+        (outcome.clone(), vec![idle_event(StopReasonType::EndTurn, outcome)])
+    };
+    match (turn.stop_cause(), joined) {
+        (Some(StopCause::Deadline), _) => {
+            failed(DEADLINE_ERROR_TYPE, "the turn passed its deadline")
+        }
+        (Some(StopCause::Returned), Some(Ok(Ok(())))) => ended(TurnOutcome::Completed),
+        (Some(StopCause::Returned), Some(Ok(Err((code, message))))) => {
+            failed(code.as_str(), &format!("{message:.8000}"))
+        }
+        (Some(StopCause::Returned), _) => failed(AgentErrorCode::AgentError.as_str(), PANICKED),
+        _ => ended(TurnOutcome::Canceled),
+    }
+}

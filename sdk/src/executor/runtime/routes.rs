@@ -1,0 +1,120 @@
+//! The methods that the sdk serves on an executor, and what a connection needs of the runtime.
+
+use std::sync::Arc;
+
+use super::delivery::Delivery;
+use super::turns::Turns;
+use crate::error::{Error, Result};
+use crate::executor::connect::connection::Host;
+use crate::executor::connect::uplink::Uplink;
+use crate::executor::core::admission::Request;
+use crate::protocol::methods as m;
+use crate::protocol::stubs::Refusal;
+use crate::protocol::types::{
+    CustomToolResultResult, ExecutorCloseParams, ExecutorDrainResult, InteractionResponseResult,
+    JsonRpcErrorCode as Code, SessionCloseResult,
+};
+use crate::rpc::{Inbound, Peer, Reply, Router, close};
+use crate::support::{MAX_ID_BYTES, decode, is_valid_id};
+
+/// Requests served at once, and notifications likewise. The platform sends 8.
+const MAX_INBOUND: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) struct Service {
+    router: Arc<Router<Self>>,
+    turns: Arc<Turns>,
+    uplink: Arc<Uplink>,
+    delivery: Arc<Delivery>,
+}
+
+impl Service {
+    /// Adds the sdk's own routes to the user's.
+    pub(crate) fn new(
+        mut router: Router<Self>,
+        turns: Arc<Turns>,
+        (uplink, delivery): (Arc<Uplink>, Arc<Delivery>),
+    ) -> Result<Self> {
+        router.reserve::<m::TurnStart>(|it, params, reply| {
+            let is_valid = [&params.session_id, &params.turn_id].iter().all(|id| is_valid_id(id))
+                && params.input_id.len() <= MAX_ID_BYTES;
+            it.submit_if(is_valid && !params.input.is_empty(), Request::Start(params), reply);
+        });
+        router.reserve::<m::TurnInput>(|it, params, reply| {
+            let is_valid = is_valid_id(&params.input_id) && !params.input.is_empty();
+            it.submit_if(is_valid, Request::Input(params), reply);
+        });
+        router.reserve::<m::TurnCancel>(|it, params, reply| {
+            it.turns.submit(Request::Cancel(params), reply)
+        });
+        router.reserve::<m::SessionClose>(|it, params, reply| {
+            match is_valid_id(&params.session_id) {
+                true => it.turns.submit(Request::Close(params), reply),
+                false => reply.ok(&SessionCloseResult::new(false)),
+            }
+        });
+        router.reserve::<m::InteractionResponse>(|it, params, reply| {
+            match it.turns.running(&params.session_id) {
+                Some(turn) => turn.answer_interaction(params, reply),
+                None => reply.ok(&InteractionResponseResult::new(false)),
+            }
+        });
+        router.reserve::<m::AgentCustomToolResult>(|it, params, reply| {
+            match it.turns.running(&params.session_id) {
+                Some(turn) => turn.answer_custom_tool(params, reply),
+                None => reply.ok(&CustomToolResultResult::new(false)),
+            }
+        });
+        router.reserve::<m::ExecutorDrain>(|it, _, reply| {
+            it.uplink.drain(false);
+            reply.ok(&ExecutorDrainResult::new(true, it.turns.active_sessions()));
+        });
+        router.reserve_raw::<m::ExecutorClose>(|it, params, reply| {
+            let reason = decode(params).map(|params: ExecutorCloseParams| params.reason);
+            tracing::info!(reason = ?reason.unwrap_or_default(), "the harness closed the executor");
+            it.uplink.dismiss();
+            reply.peer().close(close::NORMAL, "");
+        });
+        router.check().map(|()| Self { router: router.into(), turns, uplink, delivery })
+    }
+
+    fn submit_if(&self, is_valid: bool, request: Request, reply: Reply) {
+        if is_valid {
+            return self.turns.submit(request, reply);
+        }
+        let rule = format!("input must not be empty, and each id has 1 to {MAX_ID_BYTES} bytes");
+        reply.fail(&Error::refused(Code::INVALID_PARAMS, rule));
+    }
+}
+
+impl Inbound for Service {
+    const ANSWERS_JUNK: bool = false;
+
+    fn receive(&mut self, method: &str, params: &str, reply: Reply) {
+        let info = m::find(method).filter(|info| info.direction != m::Direction::ToHarness);
+        let needed = info.and_then(|info| info.capability);
+        if reply.is_beyond(MAX_INBOUND, usize::MAX) {
+            reply.fail(&Error::busy("too many requests in flight"));
+        } else if let Some(needed) =
+            needed.filter(|it| !self.uplink.capabilities(|all| it.is_granted_by(all)))
+        {
+            reply.fail(&Refusal::undeclared(needed).into());
+        } else if let Some(unserved) = self.router.serve(self, method, params, reply) {
+            unserved.fail(&Refusal::unserved_by_executor(method).into());
+        }
+    }
+}
+
+impl Host for Service {
+    fn active_sessions(&self) -> Vec<String> {
+        self.turns.active_sessions()
+    }
+
+    fn set_peer(&self, peer: Option<Arc<Peer>>) {
+        self.delivery.set_peer(peer);
+    }
+
+    fn expire_lease(&self) {
+        self.turns.expire_lease();
+    }
+}

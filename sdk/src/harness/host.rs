@@ -1,0 +1,279 @@
+//! A harness, and its settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, ToSocketAddrs};
+
+use super::cluster::members::{Members, Settings};
+use super::cluster::remote::Remote;
+use super::executor::Executor;
+use super::log::logs::Logs;
+use super::log::storage::{DynStore, Storage};
+use super::platform::{AgentPlatform, Hooks};
+use super::serve::gate::{Authenticator, Gate, Identity};
+use super::serve::routes::{self, Routes};
+use super::serve::server::Server;
+use super::session::Session;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{BoxStream, Link};
+use crate::protocol::methods::HarnessServes;
+use crate::protocol::stubs::{HarnessHandler, dispatch_to_harness, served_by_harness};
+use crate::rpc::MethodHandler;
+use crate::support::{bounded, debug_as, is_valid_id, trimmed};
+
+/// Hosts executors, and keeps one ordered log per session. Clones share it. Dropping it does not
+/// stop what it serves; [`shutdown`](Self::shutdown) does.
+#[derive(Clone)]
+#[must_use]
+pub struct Harness(Arc<Server>);
+
+/// The settings of a [`Harness`].
+#[must_use]
+pub struct HarnessBuilder {
+    store: Arc<dyn DynStore>,
+    hooks: Arc<dyn Hooks>,
+    gate: Gate,
+    routes: Routes,
+    settings: Settings,
+    /// The first bad setting, which `build` reports.
+    mistake: Option<&'static str>,
+}
+
+impl Harness {
+    /// A harness with the default settings. With no token, it serves [pairs](Self::pair) only.
+    pub fn new(platform: impl AgentPlatform) -> Self {
+        let mut builder = Self::builder(platform);
+        routes::add_own(&mut builder.routes);
+        builder.finish()
+    }
+
+    /// Begins a harness with settings of its own.
+    pub fn builder(platform: impl AgentPlatform) -> HarnessBuilder {
+        let platform = Arc::new(platform);
+        HarnessBuilder {
+            store: Arc::new((platform.clone(), AgentPlatform::store as fn(&_) -> &_)),
+            hooks: platform,
+            gate: Gate::default(),
+            routes: Routes::default(),
+            settings: Settings {
+                heartbeat: Duration::from_secs(15),
+                lease: Duration::from_secs(60),
+                request_timeout: Duration::from_secs(30),
+                max_frame_bytes: 17 << 20,
+                max_request_bytes: 16 << 20,
+            },
+            mistake: None,
+        }
+    }
+
+    /// The executor of this id, connected or not.
+    #[must_use]
+    pub fn executor(&self, executor_id: &str) -> Executor {
+        Executor::new(Remote::new(self.0.members(), executor_id))
+    }
+
+    /// The executors that are connected to this process, sorted by id.
+    #[must_use]
+    pub fn executors(&self) -> Vec<Executor> {
+        self.0.members().all().iter().map(|it| self.executor(it.executor_id())).collect()
+    }
+
+    /// Waits until the executor is connected to this process. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stopped`] when the harness shuts down.
+    pub async fn wait_for(&self, executor_id: &str) -> Result<Executor> {
+        self.0.members().wait_for(executor_id).await.map(|()| self.executor(executor_id))
+    }
+
+    /// A session whose turns start on the executor that it last ran on. For a new one, or to move
+    /// one, use [`Executor::session`].
+    pub fn session(&self, session_id: &str) -> Session {
+        Session::new(self.0.members(), session_id, None)
+    }
+
+    /// Binds a TCP address, serves it until [`Self::shutdown`], and gives the `ws://` URL to dial.
+    /// Port 0 picks a free one. There is no TLS: see [`Self::accept`]. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the address cannot be bound, or there is no token or
+    /// authenticator.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<String> {
+        let failed = |error| Error::caused(ErrorKind::Invalid, "cannot listen", error);
+        let listener = TcpListener::bind(address).await.map_err(failed)?;
+        let url = format!("ws://{}", listener.local_addr().map_err(failed)?);
+        self.serve(listener).map(|()| url)
+    }
+
+    /// Serves a TCP listener in the background, until [`Self::shutdown`].
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if there is no token or authenticator.
+    pub fn serve(&self, listener: TcpListener) -> Result<()> {
+        self.0.listen(listener, |listener| {
+            Box::pin(async {
+                let (stream, _) = listener.accept().await?;
+                let _ = stream.set_nodelay(true);
+                Ok(Box::new(stream) as BoxStream)
+            })
+        })
+    }
+
+    /// Serves a Unix listener in the background, until [`Self::shutdown`].
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if there is no token or authenticator.
+    #[cfg(unix)]
+    pub fn serve_unix(&self, listener: tokio::net::UnixListener) -> Result<()> {
+        self.0.listen(listener, |listener| {
+            Box::pin(async { Ok(Box::new(listener.accept().await?.0) as BoxStream) })
+        })
+    }
+
+    /// Serves one stream that you have accepted, such as after a TLS handshake, until it closes.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if there is no token or authenticator, and [`ErrorKind::Refused`] if
+    /// the stream did not get through the upgrade.
+    ///
+    /// # Cancel safety
+    /// Once upgraded, the connection outlives a dropped call.
+    pub async fn accept(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<()> {
+        self.0.clone().accept(Box::new(stream)).await
+    }
+
+    /// A link inside this process, whose other end is taken to be `executor_id` with no token.
+    pub fn pair(&self, executor_id: &str) -> Link {
+        self.0.clone().pair(Identity::new(executor_id))
+    }
+
+    /// A route on which executors connect: `Router::new().route("/executors", harness.axum_route()?)`.
+    /// Have the server set `TCP_NODELAY`, or deltas can wait for the network's acks.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if there is no token or authenticator.
+    #[cfg(feature = "axum08")]
+    pub fn axum_route<S: Clone + Send + Sync + 'static>(
+        &self,
+    ) -> Result<axum::routing::MethodRouter<S>> {
+        self.0.clone().axum_route()
+    }
+
+    /// Stops listening, ends the subscriptions and closes every connection. Executors keep their
+    /// turns running and reconnect. A dropped call has done all that, but not waited for it.
+    pub async fn shutdown(&self) {
+        self.0.members().logs().tasks().stop();
+        for connection in self.0.members().all() {
+            connection.peer().closed().await;
+        }
+    }
+}
+
+impl HarnessBuilder {
+    /// Lets whoever has `token` connect as `executor_id`. Tokens are compared in constant time.
+    pub fn token(mut self, token: impl Into<String>, executor_id: &str) -> Self {
+        let (token, executor_id) = (trimmed(&token.into()).to_owned(), trimmed(executor_id));
+        let is_fit = !token.is_empty() && is_valid_id(executor_id);
+        self.gate.add_token(&token, executor_id);
+        self.require(is_fit, "a token and its executor id must not be empty")
+    }
+
+    /// Judges the tokens that are not [fixed](Self::token).
+    pub fn authenticator(mut self, authenticator: impl Authenticator) -> Self {
+        self.gate.set_authenticator(Arc::new(authenticator));
+        self
+    }
+
+    /// Sets how often executors send a heartbeat (15 s).
+    pub fn heartbeat(mut self, interval: Duration) -> Self {
+        self.settings.heartbeat = bounded(interval);
+        self.require(interval.as_millis() > 0, "heartbeat must be at least 1 ms")
+    }
+
+    /// Sets how long an executor may be silent or gone before its open turns fail (60 s). Processes
+    /// that share a store need the same lease.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.settings.lease = bounded(lease);
+        self
+    }
+
+    /// Sets how long a call to an executor, the store or a hook may take (30 s).
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.request_timeout = bounded(timeout);
+        self.require(!timeout.is_zero(), "request_timeout must be above 0")
+    }
+
+    /// Sets the size of frame above which an executor is disconnected with close 1009 (17 MiB).
+    pub fn max_frame_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_frame_bytes = bytes;
+        self.require(bytes >= 4096, "max_frame_bytes must be at least 4096")
+    }
+
+    /// Sets the size of frame above which a call to an executor fails with
+    /// [`ErrorKind::TooLarge`] unsent (16 MiB). One that is sent and is too large for the executor
+    /// fails likewise, but costs the connection. The Python SDK reads 1 MiB, and the Go SDK 4 MiB.
+    pub fn max_request_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_request_bytes = bytes;
+        self.require(bytes >= 4096, "max_request_bytes must be at least 4096")
+    }
+
+    /// Serves another method, each call in a task of its own. The handler must check for itself
+    /// that the executor may touch the session. An error made from a `JsonRpcError` keeps its
+    /// code, and any other becomes an internal error.
+    ///
+    /// A handler for `session.event` gets only the events that are not an agent's.
+    pub fn on<M: HarnessServes>(mut self, handler: impl MethodHandler<Executor, M>) -> Self {
+        self.routes.add_closure::<M, _>(|guest| guest.executor(), handler);
+        self
+    }
+
+    /// Serves each method that `H` overrides, as [`Self::on`] does. `handler` makes one for each
+    /// call, and is told who is calling.
+    pub fn serve_handler<H>(
+        mut self,
+        handler: impl Fn(Executor) -> H + Send + Sync + 'static,
+    ) -> Self
+    where
+        H: HarnessHandler<Error: Into<Error>> + Send + 'static,
+    {
+        let handler = Arc::new(handler);
+        self.routes.add_dispatcher(served_by_harness::<H>(), move |guest, method, params| {
+            let (handler, caller) = (handler.clone(), guest.executor());
+            async move {
+                dispatch_to_harness(&handler(caller), method, &params).await.map_err(Into::into)
+            }
+        });
+        self
+    }
+
+    fn require(mut self, holds: bool, rule: &'static str) -> Self {
+        self.mistake = self.mistake.or((!holds).then_some(rule));
+        self
+    }
+
+    /// Makes the harness. It serves nothing until it is given a listener, a stream or a route.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`], naming the bad setting.
+    pub fn build(self) -> Result<Harness> {
+        let Settings { heartbeat, lease, .. } = self.settings;
+        let mut checked = self.require(heartbeat < lease, "lease must be longer than heartbeat");
+        checked.mistake.map_or(Ok(()), |rule| Err(Error::new(ErrorKind::Invalid, rule)))?;
+        routes::add_own(&mut checked.routes);
+        checked.routes.check().map(|()| checked.finish())
+    }
+
+    fn finish(self) -> Harness {
+        let storage = Storage::new(self.store, self.settings.request_timeout);
+        let members = Members::new(Logs::new(storage, self.hooks.clone()), self.settings);
+        Harness(Server::new(members, self.gate, self.hooks, self.routes).into())
+    }
+}
+
+debug_as!(Harness, |it| settings: it.0.members().settings());
+debug_as!(HarnessBuilder, |it| settings: it.settings);

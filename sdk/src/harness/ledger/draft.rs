@@ -1,0 +1,107 @@
+//! The entries that a step adds to a log, and what it needs to know of that log.
+
+use std::sync::Arc;
+
+use super::entry::Record;
+use crate::harness::store::NewEntry;
+use crate::protocol::types::{InteractionCancelParams, InteractionCancelReason, TurnInputParams};
+
+/// What a step needs from the store, besides the ledger.
+pub(crate) enum Question {
+    PositionOfKey(String),
+    ParkedInputOfTurn(Arc<str>),
+}
+
+pub(crate) enum Answer {
+    Position(String, Option<u64>),
+    ParkedInput(Arc<str>, Option<Arc<TurnInputParams>>),
+}
+
+pub(crate) struct Draft<'a> {
+    session_id: &'a str,
+    next_position: u64,
+    entries: Vec<NewEntry>,
+    records: Vec<Record>,
+    questions: Vec<Question>,
+    answers: &'a [Answer],
+}
+
+impl<'a> Draft<'a> {
+    pub(crate) fn new(session_id: &'a str, next_position: u64, answers: &'a [Answer]) -> Self {
+        let (entries, records, questions) = Default::default();
+        Self { session_id, next_position, entries, records, questions, answers }
+    }
+
+    /// With questions, the draft is void, and the step must be run again with their answers.
+    pub(crate) fn finish(self) -> Result<(Vec<NewEntry>, Vec<Record>), Vec<Question>> {
+        if self.questions.is_empty() {
+            Ok((self.entries, self.records))
+        } else {
+            Err(self.questions)
+        }
+    }
+
+    pub(crate) fn session_id(&self) -> &'a str {
+        self.session_id
+    }
+
+    pub(crate) fn next_position(&self) -> u64 {
+        self.next_position
+    }
+
+    fn answer_on(&self, key: &str) -> Option<Option<u64>> {
+        self.answers.iter().find_map(|answer| match answer {
+            Answer::Position(asked, position) if asked == key => Some(*position),
+            _ => None,
+        })
+    }
+
+    /// Asks nothing: if the log has the key after all, the store refuses the commit.
+    pub(crate) fn knows(&self, key: &str) -> bool {
+        self.answer_on(key).flatten().is_some()
+            || self.entries.iter().any(|entry| entry.key.as_deref() == Some(key))
+    }
+
+    pub(crate) fn position_of(&mut self, key: String) -> Option<u64> {
+        let answer = self.answer_on(&key);
+        self.questions.extend(answer.is_none().then_some(Question::PositionOfKey(key)));
+        answer?
+    }
+
+    pub(crate) fn parked_input(&mut self, turn_id: &str) -> Option<Arc<TurnInputParams>> {
+        let answer = self.answers.iter().find_map(|answer| match answer {
+            Answer::ParkedInput(asked, input) if **asked == *turn_id => Some(input.clone()),
+            _ => None,
+        });
+        self.questions
+            .extend(answer.is_none().then(|| Question::ParkedInputOfTurn(turn_id.into())));
+        answer?
+    }
+
+    /// A key that is known is left off.
+    pub(crate) fn append(&mut self, record: Record, key: Option<String>) {
+        let (json, key) = (record.to_json(None), key.filter(|key| !self.knows(key)));
+        self.append_json(record, key, json);
+    }
+
+    pub(crate) fn append_json(&mut self, record: Record, key: Option<String>, json: Arc<str>) {
+        self.entries.push(NewEntry { position: self.next_position, key, json });
+        self.records.push(record);
+        self.next_position += 1;
+    }
+
+    pub(crate) fn append_once(&mut self, record: Record, key: String) {
+        if !self.knows(&key) {
+            self.append(record, Some(key));
+        }
+    }
+
+    pub(crate) fn cancel_interaction(&mut self, id: &str, reason: InteractionCancelReason) {
+        let cancel = InteractionCancelParams::new(id, reason, self.session_id);
+        self.append(Record::InteractionCanceled(cancel.into()), None);
+    }
+}
+
+pub(crate) fn input_key(input_id: &str) -> String {
+    format!("input:{input_id}")
+}

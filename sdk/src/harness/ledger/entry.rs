@@ -1,0 +1,208 @@
+//! What a session's log holds, and its stored form: `{"<kind>": <params as received>}`.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::error::Result;
+use crate::events::{failure_events, to_raw};
+use crate::protocol::types::{
+    AgentCustomToolResultParams, AgentErrorCode, AgentEvent, InteractionCancelParams,
+    InteractionRequestParams, InteractionResponseParams, SessionEndedParams, StopReasonType,
+    TurnInputParams, TurnOutcome,
+};
+use crate::support::{decode, new_id, require, require_ids};
+
+/// One item of a session's log.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Its place in the log. Positions start at 0, have no gaps, and never start over.
+    pub position: u64,
+    /// What happened.
+    pub record: Record,
+}
+
+/// Something that happened in a session.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Record {
+    /// An executor accepted a turn. Its opening input follows.
+    TurnStarted(Arc<StartedTurn>),
+    /// An executor accepted the user's input, at a turn's start or during it.
+    Input(Arc<TurnInputParams>),
+    /// An event of an open turn.
+    Event(Arc<StoredEvent>),
+    /// An event that came after its turn had ended in the log. It changes nothing.
+    LateEvent(Arc<StoredEvent>),
+    /// An approval or a question began to wait.
+    Interaction(Arc<InteractionRequestParams>),
+    /// The agent took this answer.
+    InteractionAnswered(Arc<InteractionResponseParams>),
+    /// An approval or a question ended without an answer.
+    InteractionCanceled(Arc<InteractionCancelParams>),
+    /// The agent took this result of a custom tool.
+    CustomToolResult(Arc<AgentCustomToolResultParams>),
+    /// The conversation ended. A later turn begins a new one.
+    SessionClosed(Arc<SessionEndedParams>),
+    /// The JSON of an entry that this release cannot read.
+    #[non_exhaustive]
+    Unreadable {
+        /// The entry as the store has it.
+        json: Arc<str>,
+    },
+}
+
+/// The start of a turn.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StartedTurn {
+    /// The turn.
+    pub turn_id: String,
+    /// Who runs it.
+    pub executor_id: String,
+}
+
+/// An agent event with its ids.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StoredEvent {
+    /// Its session.
+    pub session_id: String,
+    /// Its turn.
+    pub turn_id: String,
+    /// Its id, which for a tool call is the `tool_use_id`.
+    pub event_id: String,
+    /// The executor's number for it, or `None` if the harness wrote it to end a lost turn.
+    /// Sequences can start over, so go by [`Entry::position`].
+    #[serde(default, deserialize_with = "whole_number")]
+    pub sequence: Option<i64>,
+    /// The event.
+    pub event: AgentEvent,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    idempotency_key: Option<String>,
+}
+
+/// Takes `1.0` for 1, as the generated types do.
+fn whole_number<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<i64>, D::Error> {
+    let Some(number) = Option::<serde_json::Number>::deserialize(input)? else { return Ok(None) };
+    let whole = || number.as_f64().filter(|number| number.fract() == 0.0).map(|whole| whole as i64);
+    let not_whole = || serde::de::Error::custom("expected a whole number");
+    number.as_i64().or_else(whole).map(Some).ok_or_else(not_whole)
+}
+
+impl Entry {
+    /// The event, if this is a [`Record::Event`].
+    #[must_use]
+    pub fn event(&self) -> Option<&AgentEvent> {
+        match &self.record {
+            Record::Event(stored) => Some(&stored.event),
+            _ => None,
+        }
+    }
+
+    /// The outcome, if this is the idle event that ends a turn.
+    #[must_use]
+    pub fn turn_outcome(&self) -> Option<&TurnOutcome> {
+        match self.event()? {
+            AgentEvent::SessionStatusIdle(idle) => Some(&idle.turn_outcome),
+            _ => None,
+        }
+    }
+}
+
+/// An event from the wire, with its entry made ahead, since nearly each is stored as it came.
+pub(crate) struct Received {
+    stored: Arc<StoredEvent>,
+    json: Arc<str>,
+}
+
+impl Received {
+    pub(crate) fn parse(params: &str) -> Result<Self> {
+        let mut stored: StoredEvent = decode(params)?;
+        stored.idempotency_key.take_if(|key| key.is_empty());
+        require_ids([&stored.session_id, &stored.turn_id, &stored.event_id])?;
+        let key_bytes = stored.idempotency_key.as_ref().map_or(0, String::len);
+        require(key_bytes <= 800, "idempotency_key has at most 200 characters")?;
+        require(stored.sequence >= Some(1), "sequence starts at 1")?;
+        require(AgentEvent::known_tags().contains(&stored.event.tag()), "that is no agent event")?;
+        let stored = Arc::new(stored);
+        Ok(Self { json: Record::Event(stored.clone()).to_json(Some(params)), stored })
+    }
+
+    pub(crate) fn stored(&self) -> &Arc<StoredEvent> {
+        &self.stored
+    }
+
+    pub(crate) fn json(&self, is_late: bool) -> Arc<str> {
+        let params = || self.json.split_once(':')?.1.strip_suffix('}');
+        if is_late {
+            Record::LateEvent(self.stored.clone()).to_json(params())
+        } else {
+            self.json.clone()
+        }
+    }
+}
+
+impl StoredEvent {
+    /// What the harness writes to end a turn that its executor cannot.
+    pub(crate) fn of_lost_turn(session_id: &str, turn_id: &str, why: &str) -> [Self; 2] {
+        let code = AgentErrorCode::AgentUnavailable;
+        failure_events(code.as_str(), why, StopReasonType::EndTurn).map(|event| {
+            let (session_id, turn_id, event_id) =
+                (session_id.into(), turn_id.into(), new_id("evt"));
+            Self { session_id, turn_id, event_id, sequence: None, event, idempotency_key: None }
+        })
+    }
+
+    /// What tells it from a repeat.
+    pub(crate) fn key(&self, epoch: u64) -> String {
+        match &self.idempotency_key {
+            Some(key) => ["key:", key].concat(),
+            None => format!("event:{epoch}:{}", self.event_id),
+        }
+    }
+}
+
+/// Writes each kind's stored name once, for both directions.
+macro_rules! stored_names {
+    ($($variant:ident = $name:literal,)*) => {
+        impl Record {
+            /// Reads an entry as a [`Store`](crate::harness::store::Store) sees it.
+            #[must_use]
+            pub fn from_json(json: &Arc<str>) -> Self {
+                type Outer<'a> = std::collections::BTreeMap<&'a str, &'a RawValue>;
+                // In two steps, so that the wrapping does not count towards the nesting limit.
+                let outer = serde_json::from_str::<Outer<'_>>(json).unwrap_or_default();
+                let record = outer.into_iter().find_map(|(name, body)| match name {
+                    $($name => serde_json::from_str(body.get()).ok().map(Self::$variant),)*
+                    _ => None,
+                });
+                record.unwrap_or_else(|| Self::Unreadable { json: json.clone() })
+            }
+
+            /// `received` is the body as the peer wrote it, if it did.
+            pub(crate) fn to_json(&self, received: Option<&str>) -> Arc<str> {
+                let wrap = |name, body: &str| ["{\"", name, "\":", body, "}"].concat().into();
+                match (self, received) {
+                    $((Self::$variant(_), Some(body)) => wrap($name, body),
+                    (Self::$variant(body), None) => wrap($name, to_raw(body).get()),)*
+                    (Self::Unreadable { json }, _) => json.clone(),
+                }
+            }
+        }
+    };
+}
+
+stored_names! {
+    TurnStarted = "turn_started",
+    Input = "input",
+    Event = "event",
+    LateEvent = "late_event",
+    Interaction = "interaction",
+    InteractionAnswered = "interaction_answered",
+    InteractionCanceled = "interaction_canceled",
+    CustomToolResult = "custom_tool_result",
+    SessionClosed = "session_closed",
+}

@@ -1,0 +1,416 @@
+//! The ledger itself: who owns a session, what is acked, and what is open.
+
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use super::draft::{Draft, input_key};
+use super::entry::{Record, StartedTurn, StoredEvent};
+use super::turns::{Doubt, OpenTurns};
+use super::waits::Waits;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::to_raw;
+use crate::protocol::types::{
+    InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
+};
+
+const FORMAT: u32 = 1;
+const MAX_EARLIER_OWNERS: usize = 8;
+const MAX_UNANSWERED_INPUTS: usize = 64;
+/// An executor remembers 1,024 turns, and a turn has three entries at least.
+const REMEMBERED_ENTRIES: u64 = 3 * 1024;
+const CAME_BACK_WITHOUT: &str = "the executor came back without the session";
+
+/// An executor's connection, as far as one session is concerned.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller<'a> {
+    pub(crate) executor_id: &'a Arc<str>,
+    /// Rises with each registration of this executor, in any process.
+    pub(crate) generation: u64,
+    /// Whether it named the session when it registered.
+    pub(crate) listed_session: bool,
+}
+
+/// A session's stored state, and part of every store's format. Most events change only the two
+/// counters, so the rest is shared among clones and keeps its JSON.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Ledger {
+    acked: i64,
+    next_position: u64,
+    #[serde(skip)]
+    rest: Arc<Rest>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Rest {
+    #[serde(skip)]
+    json: OnceLock<String>,
+    owner: Option<Arc<str>>,
+    /// The owner's latest connection to have touched the session.
+    generation: u64,
+    /// The latest of them that registered without it.
+    #[serde(skip_serializing_if = "is_default")]
+    lost_at: u64,
+    /// The executors that had this conversation before, and may still hold something for it.
+    #[serde(skip_serializing_if = "is_default")]
+    earlier_owners: Vec<Arc<str>>,
+    /// The owner may have forgotten the turns that started before this position.
+    #[serde(skip_serializing_if = "is_default")]
+    remembered_from: u64,
+    /// Sequences and event ids count within an epoch.
+    epoch: u64,
+    /// Turn ids count within a conversation.
+    #[serde(skip_serializing_if = "is_default")]
+    conversation: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    closure: Closure,
+    /// The attempt that asked for the close, unless there was more than one.
+    #[serde(skip_serializing_if = "is_default")]
+    close_attempt: Option<Arc<str>>,
+    /// Whether a `session.ended` for a conversation that is already closed may still come.
+    #[serde(skip_serializing_if = "is_default")]
+    expects_ended: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    session_ref: Option<Arc<str>>,
+    /// A turn that has ended in the log, and may still be running on its executor.
+    #[serde(skip_serializing_if = "is_default")]
+    abandoned_turn: Option<Arc<str>>,
+    /// The abandoned turns of earlier owners, each after its executor.
+    #[serde(skip_serializing_if = "is_default")]
+    stranded_turns: Vec<(Arc<str>, Arc<str>)>,
+    #[serde(skip_serializing_if = "OpenTurns::is_empty")]
+    turns: OpenTurns,
+    #[serde(skip_serializing_if = "Waits::is_empty")]
+    waits: Waits,
+    /// The ids of inputs that were sent and not answered, each with its turn's.
+    #[serde(skip_serializing_if = "is_default")]
+    unanswered_inputs: Vec<(Arc<str>, Arc<str>)>,
+    /// Only read: [`Ledger::to_json`] writes it.
+    #[serde(skip_serializing)]
+    format: u32,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Closure {
+    #[default]
+    Open,
+    /// A close was sent, for this reason.
+    Asked(Arc<str>),
+    Closed,
+}
+
+fn push_bounded<T>(list: &mut Vec<T>, item: Option<T>, limit: usize) {
+    list.extend(item);
+    list.drain(..list.len().saturating_sub(limit));
+}
+
+impl PartialEq for Ledger {
+    fn eq(&self, other: &Self) -> bool {
+        (self.acked, self.next_position) == (other.acked, other.next_position)
+            && (Arc::ptr_eq(&self.rest, &other.rest) || self.rest_json() == other.rest_json())
+    }
+}
+
+impl Ledger {
+    pub(crate) fn parse(state: &str) -> Result<Self> {
+        let parts =
+            serde_json::from_str(state).and_then(|it| Ok((it, serde_json::from_str(state)?)));
+        let Ok((ledger, mut rest @ Rest { format: FORMAT, .. })): Result<(Self, _), _> = parts
+        else {
+            return Err(Error::new(ErrorKind::Storage, "a session's state is damaged, or too new"));
+        };
+        // Release 0.1 kept an earlier owner's `lost_at`, and noted no position.
+        if rest.lost_at != 0 && rest.remembered_from == 0 {
+            rest.remembered_from = ledger.next_position;
+        }
+        rest.lost_at = rest.lost_at.min(rest.generation);
+        Ok(Self { rest: rest.into(), ..ledger })
+    }
+
+    fn rest_json(&self) -> &str {
+        self.rest
+            .json
+            .get_or_init(|| format!(r#","format":{FORMAT},{}"#, &to_raw(&self.rest).get()[1..]))
+    }
+
+    pub(crate) fn to_json(&self) -> String {
+        let (mut acked, mut next) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let (acked, next) = (acked.format(self.acked), next.format(self.next_position));
+        [r#"{"acked":"#, acked, r#","next_position":"#, next, self.rest_json()].concat()
+    }
+
+    fn edit(&mut self) -> &mut Rest {
+        let rest = Arc::make_mut(&mut self.rest);
+        rest.json.take();
+        rest
+    }
+
+    pub(crate) fn next_position(&self) -> u64 {
+        self.next_position
+    }
+
+    pub(crate) fn take_in(&mut self, draft: &Draft<'_>) {
+        self.next_position = draft.next_position();
+    }
+
+    /// The epoch, and the highest sequence that is acked in it.
+    pub(crate) fn numbering(&self) -> (u64, i64) {
+        (self.rest.epoch, self.acked)
+    }
+
+    pub(crate) fn ack_next(&mut self) -> i64 {
+        self.acked += 1;
+        self.acked
+    }
+
+    pub(crate) fn turns(&self) -> &OpenTurns {
+        &self.rest.turns
+    }
+
+    pub(crate) fn turns_mut(&mut self) -> &mut OpenTurns {
+        &mut self.edit().turns
+    }
+
+    pub(crate) fn waits(&self) -> &Waits {
+        &self.rest.waits
+    }
+
+    pub(crate) fn waits_mut(&mut self) -> &mut Waits {
+        &mut self.edit().waits
+    }
+
+    /// Says whether it was waiting.
+    pub(crate) fn end_wait(&mut self, id: &str, is_interaction: bool) -> bool {
+        let was_waiting = self.waits().find(id, is_interaction).is_some();
+        was_waiting.then(|| self.waits_mut().end(id, is_interaction)).is_some()
+    }
+
+    pub(crate) fn owner(&self) -> Option<&Arc<str>> {
+        self.rest.owner.as_ref()
+    }
+
+    pub(crate) fn earlier_owners(&self) -> &[Arc<str>] {
+        &self.rest.earlier_owners
+    }
+
+    /// The owner, while an open turn keeps the session from moving.
+    pub(crate) fn holder(&self) -> Option<&Arc<str>> {
+        self.owner().filter(|_| self.turns().hold_the_session())
+    }
+
+    /// Whether a delta of this turn, on this connection, is a preview of what is yet to be stored.
+    pub(crate) fn expects_delta(&self, caller: Caller<'_>, turn_id: &str) -> bool {
+        self.owner() == Some(caller.executor_id)
+            && self.rest.generation <= caller.generation
+            && self.turns().is_open(turn_id)
+    }
+
+    /// Checks that the caller owns the session, and takes note of a new connection of its.
+    pub(crate) fn attach(&mut self, caller: Caller<'_>, draft: &mut Draft<'_>) -> Result<()> {
+        let owner = self
+            .owner()
+            .ok_or_else(|| Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"))?;
+        if owner != caller.executor_id {
+            return Err(Error::refused(Code::FORBIDDEN, "the session belongs to another executor"));
+        } else if caller.generation < self.rest.generation {
+            return Err(Error::new(ErrorKind::Offline, "the executor has a newer connection"));
+        } else if caller.generation > self.rest.generation {
+            self.edit().generation = caller.generation;
+            self.turns_mut().raise_doubt(None, Doubt::AnswerLost);
+            if !caller.listed_session {
+                self.edit().lost_at = caller.generation;
+                self.lose_turns(CAME_BACK_WITHOUT, draft);
+                self.begin_epoch(draft);
+            }
+        }
+        Ok(())
+    }
+
+    /// All that is known of the last owner's connections means nothing for the next.
+    pub(crate) fn hand_over(&mut self, to: Caller<'_>, draft: &mut Draft<'_>) {
+        let rest = self.edit();
+        let last = rest.owner.replace(to.executor_id.clone());
+        let stranded = last.clone().zip(rest.abandoned_turn.take());
+        push_bounded(&mut rest.stranded_turns, stranded, MAX_EARLIER_OWNERS);
+        rest.earlier_owners.retain(|owner| owner != to.executor_id);
+        push_bounded(&mut rest.earlier_owners, last, MAX_EARLIER_OWNERS);
+        (rest.generation, rest.lost_at, rest.expects_ended) = (to.generation, 0, false);
+        (rest.turns, rest.unanswered_inputs) = Default::default();
+        if let Closure::Asked(reason) = rest.closure.clone() {
+            self.close(&reason, draft);
+        }
+        self.begin_epoch(draft);
+    }
+
+    /// Ends what an executor left open, unless it has been back since `generation`.
+    pub(crate) fn expire(&mut self, executor_id: &str, generation: u64, draft: &mut Draft<'_>) {
+        if self.rest.owner.as_deref() == Some(executor_id) && self.rest.generation <= generation {
+            let running = self.turns().running().next_back().or(self.abandoned_turn()).cloned();
+            self.edit().abandoned_turn = running;
+            self.lose_turns("the executor is gone", draft);
+        }
+    }
+
+    pub(crate) fn abandoned_turn(&self) -> Option<&Arc<str>> {
+        self.rest.abandoned_turn.as_ref()
+    }
+
+    /// The turns that have ended in the log, and may still be running on this executor.
+    pub(crate) fn abandoned_on(&self, executor_id: &Arc<str>) -> Vec<Arc<str>> {
+        let own = self.owner().zip(self.abandoned_turn());
+        let all = self.rest.stranded_turns.iter().map(|(on, turn_id)| (on, turn_id)).chain(own);
+        all.filter(|(on, _)| *on == executor_id).map(|(_, turn_id)| turn_id.clone()).collect()
+    }
+
+    pub(crate) fn forget_stranded(&mut self, turn_id: &Arc<str>) {
+        self.edit().stranded_turns.retain(|(_, stranded)| stranded != turn_id);
+    }
+
+    /// An event of a turn that has ended in the log tells whether the turn still runs.
+    pub(crate) fn note_late_event(&mut self, turn_id: &str, is_idle: bool) {
+        if is_idle {
+            self.edit().abandoned_turn.take_if(|id| **id == *turn_id);
+        } else if self.turns().running().next().is_none() {
+            self.edit().abandoned_turn = Some(turn_id.into());
+        }
+    }
+
+    pub(crate) fn begin_epoch(&mut self, draft: &Draft<'_>) {
+        self.acked = 0;
+        self.edit().epoch += 1;
+        self.edit().remembered_from = draft.next_position();
+    }
+
+    pub(crate) fn turn_key(&self, turn_id: &str) -> String {
+        format!("turn:{}:{turn_id}", self.rest.conversation)
+    }
+
+    /// Whether the owner surely remembers the turn that started at this position.
+    pub(crate) fn is_remembered(&self, turn_id: &str, started_at: u64) -> bool {
+        let is_recent = started_at >= self.rest.remembered_from
+            && self.next_position.saturating_sub(started_at) <= REMEMBERED_ENTRIES;
+        self.rest.closure == Closure::Open && (is_recent || self.turns().is_open(turn_id))
+    }
+
+    /// Takes a turn as accepted, and says whether it is open.
+    pub(crate) fn confirm(&mut self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
+        let Some((input, is_parked)) = self.turns().start_of(turn_id) else {
+            return self.turns().is_open(turn_id);
+        };
+        let (key, rest) = (self.turn_key(turn_id), self.edit());
+        if rest.closure == Closure::Closed {
+            rest.closure = Closure::Open;
+        }
+        rest.turns.remove(turn_id);
+        if draft.knows(&key) {
+            return false;
+        }
+        rest.turns.add_running(turn_id);
+        rest.abandoned_turn = None;
+        let executor_id = rest.owner.as_deref().unwrap_or_default().to_owned();
+        let started = StartedTurn { turn_id: turn_id.to_owned(), executor_id };
+        draft.append(Record::TurnStarted(started.into()), Some(key));
+        let (key, parked) =
+            (input_key(&input.input_id), is_parked.then(|| draft.parked_input(turn_id)));
+        draft.append(Record::Input(parked.flatten().unwrap_or(input)), Some(key));
+        true
+    }
+
+    /// As [`Self::confirm`], on the executor's answer to a start that was sent to `to`.
+    pub(crate) fn accept(
+        &mut self,
+        to: Caller<'_>,
+        turn_id: &str,
+        session_ref: Option<&str>,
+        draft: &mut Draft<'_>,
+    ) {
+        let was_starting = self.turns().start_of(turn_id).is_some();
+        // A slow store can let the executor's return overtake its acceptance.
+        if self.confirm(turn_id, draft) && was_starting && to.generation < self.rest.lost_at {
+            self.fail_turn(turn_id, CAME_BACK_WITHOUT, draft);
+        }
+        if self.rest.closure != Closure::Closed {
+            self.edit().session_ref = session_ref.map(Arc::from);
+        }
+    }
+
+    pub(crate) fn session_ref(&self) -> Option<&str> {
+        self.rest.session_ref.as_deref()
+    }
+
+    /// All but the idle event, which comes last.
+    pub(crate) fn end_turn(&mut self, turn_id: &str, draft: &mut Draft<'_>) {
+        self.turns_mut().remove(turn_id);
+        for id in self.waits_mut().end_all_of(turn_id) {
+            draft.cancel_interaction(&id, InteractionCancelReason::TurnCanceled);
+        }
+    }
+
+    fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
+        self.end_turn(turn_id, draft);
+        for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, why) {
+            draft.append(Record::Event(event.into()), None);
+        }
+    }
+
+    fn fail_running_turns(&mut self, why: &str, draft: &mut Draft<'_>) {
+        for turn_id in self.turns().running().cloned().collect::<Vec<_>>() {
+            self.fail_turn(&turn_id, why, draft);
+        }
+    }
+
+    fn lose_turns(&mut self, why: &str, draft: &mut Draft<'_>) {
+        self.fail_running_turns(why, draft);
+        self.turns_mut().raise_doubt(None, Doubt::ExecutorLost);
+    }
+
+    /// The turn that this input was sent to, if that went unanswered.
+    pub(crate) fn unanswered_input(&self, input_id: &str) -> Option<&Arc<str>> {
+        self.rest.unanswered_inputs.iter().find(|(id, _)| **id == *input_id).map(|(_, turn)| turn)
+    }
+
+    pub(crate) fn set_unanswered_input(&mut self, input_id: &str, turn_id: Option<&str>) {
+        let unanswered = &mut self.edit().unanswered_inputs;
+        unanswered.retain(|(id, _)| **id != *input_id);
+        let input = turn_id.map(|turn_id| (input_id.into(), turn_id.into()));
+        push_bounded(unanswered, input, MAX_UNANSWERED_INPUTS);
+    }
+
+    pub(crate) fn closure(&self) -> &Closure {
+        &self.rest.closure
+    }
+
+    pub(crate) fn is_only_close_attempt(&self, attempt: &str) -> bool {
+        self.rest.close_attempt.as_deref() == Some(attempt)
+    }
+
+    pub(crate) fn set_closure(&mut self, closure: Closure, only_attempt: Option<&str>) {
+        let rest = self.edit();
+        (rest.closure, rest.close_attempt) = (closure, only_attempt.map(Arc::from));
+    }
+
+    /// Sets whether a `session.ended` would be old news, and gives what held before.
+    pub(crate) fn expect_ended(&mut self, is_expected: bool) -> bool {
+        std::mem::replace(&mut self.edit().expects_ended, is_expected)
+    }
+
+    pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
+        self.fail_running_turns("the session was closed", draft);
+        self.begin_epoch(draft);
+        self.set_closure(Closure::Closed, None);
+        let rest = self.edit();
+        rest.turns.drop_unanswered();
+        rest.conversation += 1;
+        (rest.earlier_owners, rest.unanswered_inputs) = Default::default();
+        (rest.abandoned_turn, rest.session_ref) = (None, None);
+        let ended = SessionEndedParams::new(reason, draft.session_id());
+        draft.append(Record::SessionClosed(ended.into()), None);
+    }
+}

@@ -1,0 +1,6 @@
+//! The ways in, and what an executor may ask once it is in.
+
+pub(super) mod gate;
+pub(super) mod routes;
+pub(super) mod server;
+pub(super) mod socket;
