@@ -15,9 +15,9 @@ use crate::threads::{loopback, two_ends};
 use crate::{Result, TEXT_BYTES};
 
 /// What our frames have, with the ids of a run of this benchmark.
-const EVENT_BYTES: usize = TEXT_BYTES + 335;
-const ACK_BYTES: usize = 131;
-const DELTA_BYTES: usize = TEXT_BYTES + 232;
+const EVENT_BYTES: usize = TEXT_BYTES + 349;
+const ACK_BYTES: usize = 138;
+const DELTA_BYTES: usize = TEXT_BYTES + 238;
 
 type Socket = WebSocketStream<TcpStream>;
 

@@ -42,6 +42,18 @@ fn compare<const N: usize>(
     Ok(())
 }
 
+/// Gives the rate of `count` events, and the processor's microseconds for each, on both ends together.
+fn with_cost(count: usize, rate: impl Fn(usize) -> Result<f64>) -> Result<[f64; 2]> {
+    let spent = || -> Result<f64> {
+        let stat = std::fs::read_to_string("/proc/self/stat")?;
+        let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        // User and system time, in hundredths of a second.
+        after_name.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? * 1e4)).sum()
+    };
+    let before = spent()?;
+    Ok([rate(count)?, (spent()? - before) / count as f64])
+}
+
 fn main() -> Result<()> {
     if let Ok(role) = std::env::var(footprint::ROLE) {
         return footprint::play(&role);
@@ -49,16 +61,17 @@ fn main() -> Result<()> {
     let in_memory = |load: Load| Ok([ours::event_rate(async { Ok(MemoryStore::new()) }, &load)?]);
     let spread = |times: Vec<f64>| [percentile(times.clone(), 0.5), percentile(times, 0.99)];
     println!("| Measure | Ours | Baseline | Ratio | Target |\n|---|--:|--:|--:|---|");
-    compare(
-        [("Acked events/s, 1 session", "0.8 or more")],
-        || in_memory(Load::new(1, 10_000)),
-        || Ok([bare::round_trip_rate(1, 10_000)?]),
-    )?;
-    compare(
-        [("Acked events/s, 32 sessions", "0.5 or more")],
-        || in_memory(Load::new(32, 3000)),
-        || Ok([bare::round_trip_rate(32, 32 * 3000)?]),
-    )?;
+    for (sessions, name, count, target) in
+        [(1, "1 session", 10_000, "0.85 or more"), (32, "32 sessions", 96_000, "0.5 or more")]
+    {
+        let (rate, cost) =
+            (format!("Acked events/s, {name}"), format!("Processor µs per event, {name}"));
+        compare(
+            [(&rate, target), (&cost, "")],
+            || with_cost(count, |count| Ok(in_memory(Load::new(sessions, count / sessions))?[0])),
+            || with_cost(count, |count| bare::round_trip_rate(sessions, count)),
+        )?;
+    }
     let far = Load { round_trip: Duration::from_millis(50), ..Load::new(1, 20) };
     compare(
         [("Events/s at 50 ms round trip, window 8 against window 1", "5 or more")],
