@@ -53,9 +53,10 @@ mod bindings {
             let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
             let (stem, extension) = path.rsplit_once('.').unwrap_or_default();
             let in_schemas = path.starts_with("schemas/") && !path.contains("/.");
-            if path == "schemas" || in_schemas && entry.file_type()?.is_dir() {
+            let is_retired = prefix == "retired/" && extension == "json" && !path.contains("/.");
+            if path == "schemas" || path == "retired" || in_schemas && entry.file_type()?.is_dir() {
                 digest(&entry.path(), &format!("{path}/"), lines)?;
-            } else if (in_schemas || stem == "executor.openrpc")
+            } else if (in_schemas || is_retired || stem == "executor.openrpc")
                 && matches!(extension, "json" | "yaml" | "yml")
             {
                 let text = fs::read_to_string(entry.path())?;

@@ -80,6 +80,8 @@ pub struct MethodInfo {
     pub idempotent_by: Option<&'static str>,
     /// The codes of the errors that the contract lists for it.
     pub errors: &'static [i64],
+    /// The revision that removed it, if it is retired. Only an older peer has it then.
+    pub removed_in: Option<&'static str>,
 }
 
 impl MethodInfo {
@@ -103,6 +105,8 @@ pub struct ErrorInfo {
     pub code: i64,
     /// Its usual message.
     pub message: &'static str,
+    /// The revision that removed it, if it is retired.
+    pub removed_in: Option<&'static str>,
 }
 
 /// The facts of the method with this wire name.
@@ -173,96 +177,115 @@ pub const ERRORS: &[ErrorInfo] = &[
         name: "Canceled",
         code: -32005,
         message: "canceled",
+        removed_in: None,
     },
     ErrorInfo {
         name: "CapabilityUnavailable",
         code: -32012,
         message: "capability_unavailable",
+        removed_in: None,
     },
     ErrorInfo {
         name: "Conflict",
         code: -32013,
         message: "conflict",
+        removed_in: None,
     },
     ErrorInfo {
         name: "ExecutorBusy",
         code: -32009,
         message: "executor_busy",
+        removed_in: None,
     },
     ErrorInfo {
         name: "Forbidden",
         code: -32001,
         message: "forbidden",
+        removed_in: None,
     },
     ErrorInfo {
         name: "InternalError",
         code: -32603,
         message: "internal_error",
+        removed_in: None,
     },
     ErrorInfo {
         name: "InvalidParams",
         code: -32602,
         message: "invalid_params",
+        removed_in: None,
     },
     ErrorInfo {
         name: "InvalidRequest",
         code: -32600,
         message: "invalid_request",
+        removed_in: None,
     },
     ErrorInfo {
         name: "LeaseExpired",
         code: -32003,
         message: "lease_expired",
+        removed_in: None,
     },
     ErrorInfo {
         name: "McpUnavailable",
         code: -32008,
         message: "mcp_unavailable",
+        removed_in: None,
     },
     ErrorInfo {
         name: "MethodNotFound",
         code: -32601,
         message: "method_not_found",
+        removed_in: None,
     },
     ErrorInfo {
         name: "NotFound",
         code: -32002,
         message: "not_found",
+        removed_in: None,
     },
     ErrorInfo {
         name: "ParseError",
         code: -32700,
         message: "parse_error",
+        removed_in: None,
     },
     ErrorInfo {
         name: "PayloadTooLarge",
         code: -32006,
         message: "payload_too_large",
+        removed_in: None,
     },
     ErrorInfo {
         name: "ResourceUnavailable",
         code: -32011,
         message: "resource_unavailable",
+        removed_in: None,
     },
     ErrorInfo {
         name: "SessionNotActive",
         code: -32007,
         message: "session_not_active",
+        removed_in: None,
     },
     ErrorInfo {
         name: "Timeout",
         code: -32004,
         message: "timeout",
+        removed_in: None,
     },
     ErrorInfo {
         name: "Unauthorized",
         code: -32000,
         message: "unauthorized",
+        removed_in: None,
     },
     ErrorInfo {
         name: "UnsupportedProtocol",
         code: -32010,
         message: "unsupported_protocol",
+        removed_in: None,
     },
 ];
 /// Brings the application's result for a custom tool call.
@@ -286,6 +309,7 @@ impl Method for AgentCustomToolResult {
         capability: Some(Capability("agent")),
         idempotent_by: Some("tool_use_id"),
         errors: &[-32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -313,6 +337,7 @@ impl Method for DesktopAttach {
         capability: Some(Capability("display.desktop")),
         idempotent_by: Some("session_id"),
         errors: &[-32012, -32603, -32602, -32011],
+        removed_in: None,
     };
 }
 
@@ -339,6 +364,7 @@ impl Method for DesktopWallpaper {
         capability: Some(Capability("display.desktop")),
         idempotent_by: None,
         errors: &[-32012, -32603, -32602, -32011],
+        removed_in: None,
     };
 }
 
@@ -365,6 +391,7 @@ impl Method for ExecutorCapabilitiesUpdate {
         capability: None,
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -391,6 +418,7 @@ impl Method for ExecutorClose {
         capability: None,
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -418,6 +446,7 @@ impl Method for ExecutorDrain {
         capability: None,
         idempotent_by: None,
         errors: &[-32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -444,6 +473,7 @@ impl Method for ExecutorHeartbeat {
         capability: None,
         idempotent_by: None,
         errors: &[-32603, -32602, -32003, -32000],
+        removed_in: None,
     };
 }
 
@@ -471,7 +501,18 @@ impl Method for ExecutorRegister {
         since: "bma.executor.v1",
         capability: None,
         idempotent_by: None,
-        errors: &[-32012, -32001, -32603, -32602, -32600, -32002, -32006, -32000, -32010],
+        errors: &[
+            -32012,
+            -32001,
+            -32603,
+            -32602,
+            -32600,
+            -32002,
+            -32006,
+            -32000,
+            -32010,
+        ],
+        removed_in: None,
     };
 }
 
@@ -499,6 +540,7 @@ impl Method for ExecutorTokenRefresh {
         capability: None,
         idempotent_by: None,
         errors: &[-32001, -32603, -32602, -32000],
+        removed_in: None,
     };
 }
 
@@ -526,6 +568,7 @@ impl Method for FsMount {
         capability: Some(Capability("fs.fuse")),
         idempotent_by: Some("session_id+view"),
         errors: &[-32012, -32603, -32602, -32011],
+        removed_in: None,
     };
 }
 
@@ -552,6 +595,7 @@ impl Method for FsUnmount {
         capability: Some(Capability("fs.fuse")),
         idempotent_by: Some("session_id"),
         errors: &[-32012, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -576,6 +620,7 @@ impl Method for InteractionCancel {
         capability: Some(Capability("agent")),
         idempotent_by: Some("interaction_id"),
         errors: &[-32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -602,6 +647,7 @@ impl Method for InteractionRequest {
         capability: Some(Capability("agent")),
         idempotent_by: Some("interaction_id"),
         errors: &[-32013, -32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -628,6 +674,7 @@ impl Method for InteractionResponse {
         capability: Some(Capability("agent")),
         idempotent_by: Some("interaction_id"),
         errors: &[-32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -655,6 +702,7 @@ impl Method for ModelTokenRefresh {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32012, -32001, -32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -679,6 +727,7 @@ impl Method for ProcessInterrupt {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[-32603, -32602, -32002, -32007],
+        removed_in: None,
     };
 }
 
@@ -705,6 +754,7 @@ impl Method for ProcessList {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[-32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -729,6 +779,7 @@ impl Method for ProcessRead {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[-32009, -32603, -32602, -32002, -32007],
+        removed_in: None,
     };
 }
 
@@ -756,6 +807,7 @@ impl Method for ProcessStart {
         capability: Some(Capability("process.enabled")),
         idempotent_by: Some("session_id+process_id"),
         errors: &[-32012, -32013, -32603, -32602, -32011, -32007],
+        removed_in: None,
     };
 }
 
@@ -782,6 +834,7 @@ impl Method for ProcessStatus {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -806,6 +859,7 @@ impl Method for ProcessTerminate {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[-32603, -32602, -32002, -32007],
+        removed_in: None,
     };
 }
 
@@ -832,6 +886,7 @@ impl Method for ProcessWrite {
         capability: Some(Capability("process.enabled")),
         idempotent_by: None,
         errors: &[-32013, -32603, -32602, -32002, -32006, -32007],
+        removed_in: None,
     };
 }
 
@@ -859,6 +914,7 @@ impl Method for ScreenStart {
         capability: Some(Capability("display.native_webrtc")),
         idempotent_by: Some("session_id"),
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -886,6 +942,7 @@ impl Method for ScreenStop {
         capability: Some(Capability("display.native_webrtc")),
         idempotent_by: Some("session_id"),
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -912,6 +969,7 @@ impl Method for SessionAssign {
         capability: None,
         idempotent_by: None,
         errors: &[-32009, -32001, -32603, -32602, -32003, -32002],
+        removed_in: None,
     };
 }
 
@@ -939,6 +997,7 @@ impl Method for SessionClose {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -967,6 +1026,7 @@ impl Method for SessionCompact {
         capability: Some(Capability("agent.context_maintenance")),
         idempotent_by: Some("operation_id"),
         errors: &[-32012, -32013, -32001, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -994,6 +1054,7 @@ impl Method for SessionCompactCancel {
         capability: Some(Capability("agent.context_maintenance")),
         idempotent_by: None,
         errors: &[-32012, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -1020,6 +1081,7 @@ impl Method for SessionEnded {
         capability: None,
         idempotent_by: None,
         errors: &[-32009, -32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -1049,6 +1111,7 @@ impl Method for SessionEvent {
         capability: None,
         idempotent_by: Some("jsonrpc_id"),
         errors: &[-32013, -32603, -32602, -32003, -32006, -32007],
+        removed_in: None,
     };
 }
 
@@ -1075,6 +1138,7 @@ impl Method for SessionEventDelta {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -1102,6 +1166,7 @@ impl Method for SessionHistory {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32013, -32001, -32603, -32602, -32002, -32007],
+        removed_in: None,
     };
 }
 
@@ -1128,6 +1193,7 @@ impl Method for SessionReady {
         capability: None,
         idempotent_by: None,
         errors: &[-32603, -32602, -32003, -32007],
+        removed_in: None,
     };
 }
 
@@ -1152,6 +1218,7 @@ impl Method for SessionStatus {
         capability: None,
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -1178,6 +1245,7 @@ impl Method for SessionStop {
         capability: None,
         idempotent_by: None,
         errors: &[-32603, -32602, -32007, -32004],
+        removed_in: None,
     };
 }
 
@@ -1204,6 +1272,7 @@ impl Method for SessionFilesFlush {
         capability: Some(Capability("session_files")),
         idempotent_by: None,
         errors: &[-32012, -32603],
+        removed_in: None,
     };
 }
 
@@ -1228,6 +1297,7 @@ impl Method for SkillInstall {
         capability: Some(Capability("skills.install")),
         idempotent_by: Some("skill_id+revision_id+digest"),
         errors: &[-32012, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -1255,6 +1325,7 @@ impl Method for TerminalAttach {
         capability: Some(Capability("terminal.enabled")),
         idempotent_by: None,
         errors: &[-32012, -32013, -32603, -32602, -32002],
+        removed_in: None,
     };
 }
 
@@ -1281,6 +1352,7 @@ impl Method for TerminalClose {
         capability: Some(Capability("terminal.enabled")),
         idempotent_by: Some("terminal_id"),
         errors: &[-32012, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -1307,6 +1379,7 @@ impl Method for TerminalOpen {
         capability: Some(Capability("terminal.enabled")),
         idempotent_by: Some("terminal_id"),
         errors: &[-32012, -32013, -32603, -32602, -32011],
+        removed_in: None,
     };
 }
 
@@ -1334,6 +1407,7 @@ impl Method for ToolCall {
         capability: None,
         idempotent_by: None,
         errors: &[-32012, -32009, -32001, -32603, -32602, -32003, -32007],
+        removed_in: None,
     };
 }
 
@@ -1360,6 +1434,7 @@ impl Method for ToolCancel {
         capability: None,
         idempotent_by: None,
         errors: &[-32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -1384,6 +1459,7 @@ impl Method for ToolProgress {
         capability: None,
         idempotent_by: None,
         errors: &[],
+        removed_in: None,
     };
 }
 
@@ -1410,6 +1486,7 @@ impl Method for ToolResult {
         capability: None,
         idempotent_by: Some("tool_call_id"),
         errors: &[-32009, -32603, -32602, -32003, -32006, -32007],
+        removed_in: None,
     };
 }
 
@@ -1436,6 +1513,7 @@ impl Method for ToolsTokenRefresh {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32012, -32001, -32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -1463,6 +1541,7 @@ impl Method for TurnCancel {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -1490,6 +1569,7 @@ impl Method for TurnInput {
         capability: Some(Capability("agent")),
         idempotent_by: Some("input_id"),
         errors: &[-32013, -32603, -32602, -32007],
+        removed_in: None,
     };
 }
 
@@ -1518,6 +1598,7 @@ impl Method for TurnStart {
         capability: Some(Capability("agent")),
         idempotent_by: Some("turn_id"),
         errors: &[-32012, -32013, -32009, -32001, -32603, -32602],
+        removed_in: None,
     };
 }
 
@@ -1545,6 +1626,7 @@ impl Method for WorkingLogAppend {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32013, -32001, -32603, -32602, -32002],
+        removed_in: None,
     };
 }
 
@@ -1572,6 +1654,7 @@ impl Method for WorkingLogRead {
         capability: Some(Capability("agent")),
         idempotent_by: None,
         errors: &[-32013, -32001, -32603, -32602, -32002],
+        removed_in: None,
     };
 }
 
@@ -1599,6 +1682,7 @@ impl Method for WorkspaceBackup {
         capability: Some(Capability("workspace.backup")),
         idempotent_by: Some("backup_id"),
         errors: &[-32012, -32603, -32602],
+        removed_in: None,
     };
 }
 

@@ -6,7 +6,8 @@
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 pub mod capability;
@@ -16,7 +17,8 @@ pub mod capability;
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 mod messages;
@@ -26,7 +28,8 @@ mod messages;
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 pub mod methods;
@@ -36,7 +39,8 @@ pub mod methods;
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 pub mod stubs;
@@ -46,7 +50,8 @@ pub mod stubs;
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 mod support;
@@ -56,7 +61,8 @@ mod support;
     unused_imports,
     unused_variables,
     unreachable_pub,
-    non_camel_case_types
+    non_camel_case_types,
+    deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 pub mod types;

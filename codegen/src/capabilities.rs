@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::Result;
-use crate::model::{CAPABILITIES, Contract, Form, Kind, Member, Shape};
-use crate::names::{self, Scope};
+use crate::error::Faults;
+use crate::model::{CAPABILITIES, Contract, Deprecation, Form, Kind, Member, Shape};
+use crate::names;
 
 /// Paths this short get a constant whether or not a method uses them, so that lifting a gate
 /// removes nothing from the bindings.
@@ -12,8 +12,7 @@ const NAMED_DEPTH: usize = 2;
 
 /// The members that a value of `shape` can have, in any variant.
 fn members<'c>(contract: &'c Contract, shape: &'c Shape) -> BTreeMap<&'c str, &'c Member> {
-    let kind =
-        |shape: &Shape| shape.name().and_then(|name| contract.types.get(name)).map(|def| &def.kind);
+    let kind = |shape: &Shape| contract.kind(shape);
     let kinds = match kind(shape) {
         Some(Kind::Union(union)) => {
             union.variants.values().map(|variant| kind(&variant.shape)).collect()
@@ -24,7 +23,8 @@ fn members<'c>(contract: &'c Contract, shape: &'c Shape) -> BTreeMap<&'c str, &'
         Some(Kind::Object(members)) => Some(members),
         _ => None,
     });
-    objects.flatten().map(|(name, member)| (name.as_str(), member)).collect()
+    let declared = objects.flatten().filter(|(_, member)| member.gathers.is_none());
+    declared.map(|(name, member)| (name.as_str(), member)).collect()
 }
 
 fn can_grant(contract: &Contract, shape: &Shape) -> bool {
@@ -36,33 +36,43 @@ fn can_grant(contract: &Contract, shape: &Shape) -> bool {
     }
 }
 
-/// The name of each path's constant, by path.
-pub(crate) fn constants(contract: &Contract) -> Result<BTreeMap<String, String>> {
+pub(crate) struct Constant {
+    pub(crate) rust: String,
+    pub(crate) deprecated: Option<Deprecation>,
+}
+
+/// The constant of each path.
+pub(crate) fn constants(contract: &Contract) -> BTreeMap<String, Constant> {
     let root = Shape::plain(Form::Named(CAPABILITIES.to_owned()));
-    let (mut constants, mut scope) = (BTreeMap::new(), Scope::default());
-    let mut level = vec![(String::new(), String::new(), &root)];
+    let mut constants = BTreeMap::new();
+    let mut level = vec![(String::new(), String::new(), None, &root)];
     for _ in 0..NAMED_DEPTH {
-        for (path, name, shape) in std::mem::take(&mut level) {
+        for (path, name, deprecated, shape) in std::mem::take(&mut level) {
             for (wire, member) in members(contract, shape) {
                 if can_grant(contract, &member.shape) {
-                    let (path, name) = (
-                        format!("{path}{wire}"),
-                        name.clone() + &names::shouted(names::stem(&member.rust)),
-                    );
-                    scope.claim(&name, &path, &member.place, "x-rust-name")?;
-                    level.push((format!("{path}."), format!("{name}_"), &member.shape));
-                    constants.insert(path, name);
+                    let path = format!("{path}{wire}");
+                    let rust = name.clone() + &names::shouted(names::stem(&member.rust));
+                    let deprecated = member.deprecated.clone().or(deprecated.clone());
+                    level.push((
+                        format!("{path}."),
+                        format!("{rust}_"),
+                        deprecated.clone(),
+                        &member.shape,
+                    ));
+                    constants.insert(path, Constant { rust, deprecated });
                 }
             }
         }
     }
-    Ok(constants)
+    let wanted: Vec<_> = constants.values().map(|it| (it.rust.clone(), "")).collect();
+    constants.values_mut().zip(names::distinct(&wanted)).for_each(|(it, rust)| it.rust = rust);
+    constants
 }
 
 /// Refuses a gate that no `Capabilities` value could open.
-pub(crate) fn check(contract: &Contract) -> Result<()> {
+pub(crate) fn check(contract: &Contract, faults: &mut Faults) {
     if !contract.types.contains_key(CAPABILITIES) {
-        return Ok(());
+        return;
     }
     let root = Shape::plain(Form::Named(CAPABILITIES.to_owned()));
     for (name, method) in &contract.methods {
@@ -73,7 +83,7 @@ pub(crate) fn check(contract: &Contract) -> Result<()> {
             _ => members(contract, shape).get(step).map(|member| &member.shape),
         });
         if !end.is_some_and(|shape| can_grant(contract, shape)) {
-            return Err(method.place.child("x-bma-capability").error(
+            faults.add(method.place.child("x-bma-capability").error(
                 format!(
                     "`{name}` needs `{path}`, which is no boolean or object in `{CAPABILITIES}`"
                 ),
@@ -81,5 +91,4 @@ pub(crate) fn check(contract: &Contract) -> Result<()> {
             ));
         }
     }
-    constants(contract).map(drop)
 }

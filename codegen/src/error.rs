@@ -1,5 +1,6 @@
 //! Why a run could not finish.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 
@@ -7,11 +8,10 @@ use crate::model::Place;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-/// Why a run could not finish. It displays as the place, the problem and a remedy.
+/// Why a run could not finish. It displays each fault as its place, the problem and a remedy.
+#[derive(Clone)]
 pub struct Error {
-    place: String,
-    problem: String,
-    remedy: String,
+    faults: Vec<String>,
 }
 
 impl Error {
@@ -20,15 +20,32 @@ impl Error {
         problem: impl fmt::Display,
         remedy: impl fmt::Display,
     ) -> Self {
-        Self {
-            place: printable(&place.to_string()),
-            problem: printable(&problem.to_string()),
-            remedy: printable(&remedy.to_string()),
-        }
+        let [place, problem, remedy] =
+            [place.to_string(), problem.to_string(), remedy.to_string()].map(|it| printable(&it));
+        Self { faults: vec![format!("{place}: {problem}\n  help: {remedy}")] }
     }
 
     pub(crate) fn io(path: &Path, error: &std::io::Error) -> Self {
         Self::new(path.display(), error, "check the path and its permissions")
+    }
+}
+
+/// What is wrong so far, so that one run names it all.
+#[derive(Default)]
+pub(crate) struct Faults(BTreeSet<String>);
+
+impl Faults {
+    pub(crate) fn add(&mut self, error: Error) {
+        self.0.extend(error.faults);
+    }
+
+    /// The value of `result`, or else nothing, with its error noted.
+    pub(crate) fn note<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.add(error)).ok()
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(Error { faults: Vec::from_iter(self.0) }) }
     }
 }
 
@@ -40,7 +57,10 @@ impl Place {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}\n  help: {}", self.place, self.problem, self.remedy)
+        if self.faults.len() > 1 {
+            writeln!(f, "there are {} faults", self.faults.len())?;
+        }
+        f.write_str(&self.faults.join("\n"))
     }
 }
 

@@ -1,12 +1,13 @@
-//! The `generate` command, as a library.
+//! The `generate` and `bump` commands, as a library.
 
 use std::path::{Path, PathBuf};
 
-use crate::emit::emit;
+use crate::bump::PlannedBump;
+use crate::emit::Bindings;
 use crate::error::Error;
 use crate::load::Sources;
 use crate::lower::lower;
-use crate::output::Files;
+use crate::retired::Retired;
 
 /// Generates the bindings of a contract: `mod.rs` and its modules, which need only serde and
 /// serde_json.
@@ -31,24 +32,28 @@ impl Generator {
     }
 
     /// Writes the bindings into `out`, and removes files of an earlier run that are now stale.
+    /// Each schema that stays JSON, or whose name was taken, gets a note on stderr.
     ///
     /// # Errors
-    /// If the contract cannot be read or generated faithfully, or if a file that the generator did
-    /// not write is in the way. `out` is then as it was.
+    /// If the contract cannot be read or has faults, or if a file that the generator did not write
+    /// is in the way. `out` is then as it was.
     pub fn write(&self, out: impl AsRef<Path>) -> Result<(), Error> {
-        self.files()?.write(out.as_ref())
+        let bindings = self.bindings()?;
+        bindings.files.edit(out.as_ref())?.apply()?;
+        bindings.print_notes();
+        Ok(())
     }
 
     /// The files in `out` that [`write`](Self::write) would add, change or remove.
     ///
     /// # Errors
-    /// If the contract cannot be read or generated faithfully, or `out` cannot be read.
+    /// If the contract cannot be read or has faults, or `out` cannot be read.
     pub fn stale_files(&self, out: impl AsRef<Path>) -> Result<Vec<PathBuf>, Error> {
-        self.files()?.stale(out.as_ref())
+        self.bindings()?.files.stale(out.as_ref())
     }
 
     /// For a build script: writes to `$OUT_DIR/bindings`, and has Cargo run the script again when
-    /// the contract changes.
+    /// the contract changes. Notes become warnings of the build.
     ///
     /// # Errors
     /// As for [`write`](Self::write), and outside a build script.
@@ -57,20 +62,25 @@ impl Generator {
             Error::new("OUT_DIR", "it is not set", "call this from build.rs, or use `write`")
         })?;
         println!("cargo::rerun-if-changed={}", self.contract.display());
-        self.write(Path::new(&out).join("bindings"))
+        let bindings = self.bindings()?;
+        bindings.notes.iter().for_each(|note| println!("cargo::warning={note}"));
+        bindings.files.edit(&Path::new(&out).join("bindings"))?.apply()
     }
 
-    fn files(&self) -> Result<Files, Error> {
+    /// Works out what it means to replace the contract with `new`, which is a folder or
+    /// `REVISION:PATH` in git. Nothing is written yet.
+    ///
+    /// # Errors
+    /// If either contract cannot be read or has faults.
+    pub fn bump(&self, new: impl AsRef<Path>) -> Result<PlannedBump, Error> {
+        PlannedBump::new(&self.contract, new.as_ref(), self.protocol.as_deref())
+    }
+
+    fn bindings(&self) -> Result<Bindings, Error> {
         let sources = Sources::from_folder(&self.contract)?;
-        let mut contract = lower(&sources)?;
-        if let Some(asked) = &self.protocol {
-            let protocol = contract.protocol(asked)?;
-            if contract.goes_beyond(&protocol) {
-                contract.keep(&protocol);
-            }
-        }
-        let mut files = emit(&contract)?;
-        files.add_digest(&sources.digest());
-        Ok(files)
+        let (mut contract, mut retired) = (lower(&sources)?, Retired::read(&self.contract)?);
+        retired.restore(&mut contract);
+        contract.narrow(self.protocol.as_deref())?;
+        Bindings::new(&contract, &(sources.digest() + &retired.digest()))
     }
 }

@@ -12,6 +12,7 @@
 //! The crate then needs serde (with `derive`) and serde_json, and takes the bindings in with
 //! `pub mod wire { include!(concat!(env!("OUT_DIR"), "/bindings/mod.rs")); }`.
 
+mod bump;
 mod capabilities;
 pub mod diff;
 mod emit;
@@ -22,7 +23,9 @@ mod lower;
 mod model;
 mod names;
 mod output;
+mod retired;
 mod select;
 
+pub use self::bump::PlannedBump;
 pub use self::error::Error;
 pub use self::generator::Generator;

@@ -1,18 +1,18 @@
 //! The `bma-codegen` command.
 
 use std::io::Write as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bma_codegen::diff::{self, Diff, Level};
-use bma_codegen::{Error, Generator};
+use bma_codegen::{Error, Generator, PlannedBump};
 use clap::{Parser, ValueEnum};
 
 /// Rust bindings for the BMA Executor Protocol, and a check of changes to its contract.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit codes: 0 all is well, 1 findings or stale output, 2 could not run."
+    after_help = "Exit codes: 0 all is well, 1 findings, stale output or a refused bump, 2 could not run."
 )]
 enum Command {
     /// Writes mod.rs and its modules from a contract
@@ -29,6 +29,24 @@ enum Command {
         /// Writes nothing, and exits 1 if the output is stale
         #[arg(long)]
         check: bool,
+    },
+    /// Takes a new revision: prints the diff, replaces the contract and regenerates. What it
+    /// removes stays in the bindings, as deprecated
+    Bump {
+        /// A folder, or REVISION:PATH in git
+        new: PathBuf,
+        /// The contract to replace. Files that are no part of it are left alone
+        #[arg(long, value_name = "DIR", default_value = "contracts/bma/executor")]
+        contract: PathBuf,
+        /// Keeps what exists in this version, such as v1.0 [default: the newest]
+        #[arg(long, value_name = "VERSION")]
+        protocol: Option<String>,
+        /// The folder of the bindings
+        #[arg(long, value_name = "DIR", default_value = "generated")]
+        out: PathBuf,
+        /// Takes it even if code written for the present bindings would stop compiling
+        #[arg(long)]
+        force: bool,
     },
     /// Tells what a change of the contract breaks, and which end to upgrade first
     Diff {
@@ -48,6 +66,9 @@ enum Command {
         /// Looks only at what exists in this version, such as v1.0
         #[arg(long, value_name = "VERSION")]
         protocol: Option<String>,
+        /// Also lists the descriptions that changed. They never affect the exit code
+        #[arg(long)]
+        prose: bool,
     },
     /// Lists the rules of `diff`
     Rules,
@@ -86,8 +107,13 @@ fn run(command: Command) -> Result<(String, bool), Error> {
             };
             Ok((format!("{list}{verdict}\n"), stale.is_empty()))
         }
-        Command::Diff { old, new, format, fail_on, allow, protocol } => {
-            let diff = protocol.into_iter().fold(Diff::new(old, new), Diff::protocol);
+        Command::Bump { new, contract, protocol, out, force } => {
+            let generator =
+                protocol.into_iter().fold(Generator::new(contract), Generator::protocol);
+            bump(&generator.bump(new)?, &out, force)
+        }
+        Command::Diff { old, new, format, fail_on, allow, protocol, prose } => {
+            let diff = protocol.into_iter().fold(Diff::new(old, new).prose(prose), Diff::protocol);
             let report = allow.into_iter().fold(diff, Diff::allow).run()?;
             let format = match format {
                 Format::Text => diff::Format::Text,
@@ -103,6 +129,27 @@ fn run(command: Command) -> Result<(String, bool), Error> {
         }
         Command::Rules => Ok((diff::rules_table(), true)),
     }
+}
+
+fn bump(planned: &PlannedBump, out: &Path, force: bool) -> Result<(String, bool), Error> {
+    let list = |title: &str, items: &[String]| match items {
+        [] => String::new(),
+        _ => format!("\n{title}\n    {}\n", items.join("\n    ")),
+    };
+    let mut text = planned.report().render(diff::Format::Text);
+    text += &list("Code written for the old bindings can stop compiling:", planned.source_breaks());
+    if !force && !planned.source_breaks().is_empty() {
+        return Ok((
+            text + "\nNothing was changed. To take it all the same, add --force.\n",
+            false,
+        ));
+    }
+    planned.write(out)?;
+    text += &list("Retired, and kept in the bindings as deprecated:", planned.retired());
+    Ok((
+        format!("{text}\nReplaced the contract, and generated {}\n", out.join("mod.rs").display()),
+        true,
+    ))
 }
 
 fn main() -> ExitCode {

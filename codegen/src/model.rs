@@ -13,7 +13,7 @@ pub(crate) const CAPABILITIES: &str = "Capabilities";
 pub(crate) type Rules = BTreeMap<String, Value>;
 
 /// A file and a JSON pointer into it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Place {
     pub(crate) file: Arc<str>,
     pub(crate) pointer: String,
@@ -32,7 +32,7 @@ impl fmt::Display for Place {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Contract {
     pub(crate) version: String,
     /// By Rust name.
@@ -42,9 +42,26 @@ pub(crate) struct Contract {
     /// By wire name.
     pub(crate) methods: BTreeMap<String, Method>,
     pub(crate) errors: BTreeMap<String, ErrorDef>,
+    /// Where the bindings are less than the schema, and why.
+    pub(crate) notes: BTreeMap<Place, String>,
 }
 
-#[derive(Debug)]
+impl Contract {
+    /// The body of the type that `shape` names.
+    pub(crate) fn kind(&self, shape: &Shape) -> Option<&Kind> {
+        self.types.get(shape.name()?).map(|def| &def.kind)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Deprecation {
+    /// The contract says `deprecated: true`.
+    Declared,
+    /// It is retired: this revision removed it.
+    RemovedIn(String),
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct TypeDef {
     /// What the contract's reader calls it: `Ack`, `HostTool.name`, `turn.start.params`.
     pub(crate) label: String,
@@ -53,39 +70,99 @@ pub(crate) struct TypeDef {
     pub(crate) place: Place,
     /// It has no definition of its own, and comes and goes with its owner.
     pub(crate) inline: bool,
+    pub(crate) deprecated: Option<Deprecation>,
     pub(crate) rules: Rules,
     pub(crate) kind: Kind,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Kind {
     Object(BTreeMap<String, Member>),
-    /// Wire value to variant name.
-    Enum(BTreeMap<String, String>),
-    /// Number to constant name.
-    Codes(BTreeMap<i64, String>),
+    Enum(BTreeMap<String, Listed>),
+    Codes(BTreeMap<i64, Listed>),
     Union(Union),
+    /// A list whose first items have types of their own. With no `rest`, none may follow.
+    Tuple {
+        items: Vec<Member>,
+        rest: Option<Shape>,
+    },
     Alias(Shape),
 }
 
-#[derive(Debug)]
+impl Kind {
+    /// An object's members, or a tuple's items.
+    pub(crate) fn members(&self) -> Vec<&Member> {
+        match self {
+            Self::Object(members) => members.values().collect(),
+            Self::Tuple { items, .. } => items.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// One value of an enum.
+#[derive(Clone, Debug)]
+pub(crate) struct Listed {
+    pub(crate) rust: String,
+    pub(crate) docs: String,
+    pub(crate) place: Place,
+    pub(crate) deprecated: Option<Deprecation>,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub(crate) rust: String,
     pub(crate) docs: String,
     pub(crate) place: Place,
     pub(crate) required: bool,
     pub(crate) shape: Shape,
+    pub(crate) deprecated: Option<Deprecation>,
+    /// It is required, and leads back to its owner.
+    pub(crate) closes_a_cycle: bool,
+    /// It stands for all undeclared members whose names begin with this, and its shape is a map.
+    pub(crate) gathers: Option<String>,
+    /// What a retired member that was required reads as, from a peer that no longer sends it.
+    pub(crate) placeholder: Option<Value>,
 }
 
 impl Member {
+    pub(crate) fn new(rust: String, place: Place, required: bool, shape: Shape) -> Self {
+        Self {
+            rust,
+            docs: String::new(),
+            place,
+            required,
+            shape,
+            deprecated: None,
+            closes_a_cycle: false,
+            gathers: None,
+            placeholder: None,
+        }
+    }
+
+    /// An object that may be absent is boxed. That keeps its owner small, and lets a later revision
+    /// close a cycle through it without changing any field's type.
+    pub(crate) fn is_boxed(&self, contract: &Contract) -> bool {
+        let is_large = matches!(
+            contract.kind(&self.shape),
+            Some(Kind::Object(_) | Kind::Union(_) | Kind::Tuple { .. })
+        );
+        is_large && (!self.required || self.shape.nullable || self.closes_a_cycle)
+    }
+
     /// The value of a required constant, which the bindings write and check by themselves.
     pub(crate) fn fixed(&self) -> Option<&Value> {
         let scalar = matches!(self.shape.form, Form::String | Form::Integer | Form::Boolean);
-        self.shape.rules.get("const").filter(|_| self.required && scalar && !self.shape.nullable)
+        let value = self.shape.rules.get("const").filter(|value| can_be_a_tag(value));
+        value.filter(|_| self.required && scalar && !self.shape.nullable)
     }
 }
 
-#[derive(Debug)]
+pub(crate) fn can_be_a_tag(value: &Value) -> bool {
+    value.is_string() || value.is_i64() || value.is_boolean()
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Union {
     pub(crate) choice: Choice,
     /// By Rust name.
@@ -99,22 +176,26 @@ impl Union {
 }
 
 /// What tells a union's variants apart.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Choice {
     /// A constant member of each variant.
     Tag(String),
     /// The kind of JSON value.
     JsonKind,
+    /// Nothing but which of them reads the value best.
+    BestFit,
     /// The param `by` chooses a closer type for the param `of`, in the params type `owner`.
     Sibling { owner: String, by: String, of: String },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Variant {
-    /// The tag's value; null where the JSON kind chooses.
+    /// The tag's value; null where no tag chooses.
     pub(crate) tag: Value,
     pub(crate) shape: Shape,
     pub(crate) boxed: bool,
+    pub(crate) place: Place,
+    pub(crate) deprecated: Option<Deprecation>,
 }
 
 impl Variant {
@@ -180,6 +261,7 @@ impl TypeDef {
     pub(crate) fn shapes(&self) -> Vec<&Shape> {
         match &self.kind {
             Kind::Object(members) => members.values().map(|member| &member.shape).collect(),
+            Kind::Tuple { items, rest } => items.iter().map(|it| &it.shape).chain(rest).collect(),
             Kind::Union(union) => union.variants.values().map(|variant| &variant.shape).collect(),
             Kind::Alias(shape) => vec![shape],
             Kind::Enum(_) | Kind::Codes(_) => Vec::new(),
@@ -187,11 +269,12 @@ impl TypeDef {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Method {
     pub(crate) rust: String,
     pub(crate) docs: String,
     pub(crate) place: Place,
+    pub(crate) deprecated: Option<Deprecation>,
     pub(crate) direction: Direction,
     pub(crate) channel: Option<String>,
     pub(crate) since: Protocol,
@@ -255,10 +338,11 @@ impl Protocol {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ErrorDef {
     pub(crate) place: Place,
     pub(crate) code: i64,
+    pub(crate) deprecated: Option<Deprecation>,
     pub(crate) message: String,
     pub(crate) data: Option<Shape>,
 }

@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 
 use heck::ToSnakeCase;
 
-use crate::error::Result;
-use crate::model::Place;
-
 const KEYWORDS: &str = "abstract as async await become box break const continue crate do dyn else \
     enum extern false final fn for gen if impl in let loop macro match mod move mut override priv \
     pub ref return self static struct super trait true try type typeof unsafe unsized use virtual \
@@ -96,26 +93,47 @@ pub(crate) fn stem(name: &str) -> &str {
     name.trim_end_matches('_')
 }
 
-/// The Rust names taken in one namespace.
-#[derive(Default)]
-pub(crate) struct Scope(BTreeMap<String, String>);
+/// `wanted`, then the names to fall back on.
+pub(crate) fn numbered(wanted: &str) -> impl Iterator<Item = String> {
+    let fallbacks = (2..).map(move |number| format!("{}_{number}", stem(wanted)));
+    std::iter::once(wanted.to_owned()).chain(fallbacks)
+}
 
-impl Scope {
-    /// Takes `rust` for `wire`. `key` is how a contract's author chooses another name.
-    pub(crate) fn claim(&mut self, rust: &str, wire: &str, place: &Place, key: &str) -> Result<()> {
-        match self.0.insert(rust.to_owned(), wire.to_owned()) {
-            None => Ok(()),
-            Some(other) => Err(place.error(
-                format!("`{wire}` and `{other}` would both be named `{rust}` in Rust"),
-                format!("give the newer one another name with `{key}`"),
-            )),
-        }
+/// A name of its own for each pair of a wanted Rust name and a wire name. Of those that want the
+/// same, the one that is spelled so on the wire gets it, or else the first; the rest are numbered.
+pub(crate) fn distinct(wanted: &[(String, &str)]) -> Vec<String> {
+    let mut winners = BTreeMap::new();
+    for (at, (rust, wire)) in wanted.iter().enumerate() {
+        let rank = (rust != wire, at);
+        winners.entry(rust).and_modify(|best| *best = rank.min(*best)).or_insert(rank);
     }
+    let mut spare = BTreeMap::new();
+    let name = |(at, (rust, _)): (usize, &(String, &str))| match winners.get(rust) {
+        Some((_, winner)) if *winner != at => {
+            let last: &mut usize = spare.entry(rust.clone()).or_insert(1);
+            loop {
+                *last += 1;
+                let name = format!("{}_{last}", stem(rust));
+                if !winners.contains_key(&name) {
+                    break name;
+                }
+            }
+        }
+        _ => rust.clone(),
+    };
+    wanted.iter().enumerate().map(name).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_clash_is_won_by_the_name_that_needs_no_respelling() {
+        let wires = ["mimeType", "mime_type", "mime_type_2"];
+        let names = distinct(&wires.map(|wire| (snake(wire), wire)));
+        assert_eq!(names, ["mime_type_3", "mime_type", "mime_type_2"]);
+    }
 
     #[test]
     fn names_follow_the_wire_name() {

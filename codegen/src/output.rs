@@ -17,11 +17,17 @@ const FOLDERS: [&str; 2] = ["", "types"];
 #[derive(Debug, Default)]
 pub(crate) struct Files(BTreeMap<PathBuf, String>);
 
+/// Files to write and to remove, together.
+#[derive(Debug, Default)]
+pub(crate) struct Edit {
+    write: Vec<(PathBuf, String)>,
+    remove: Vec<PathBuf>,
+}
+
 /// How a folder differs from the files that belong there.
 #[derive(Default)]
-struct Changes<'f> {
-    write: Vec<(PathBuf, &'f str)>,
-    remove: Vec<PathBuf>,
+struct Changes {
+    edit: Edit,
     /// Someone else's files, at paths that the generator needs.
     in_the_way: Vec<PathBuf>,
 }
@@ -46,14 +52,14 @@ impl Files {
         self.0.insert("contract.digest".into(), format!("{MARK}\n{digest}"));
     }
 
-    fn changes(&self, out: &Path) -> Result<Changes<'_>> {
+    fn changes(&self, out: &Path) -> Result<Changes> {
         let mut changes = Changes::default();
         for (path, wanted) in &self.0 {
             let path = out.join(path);
             match read(&path)? {
                 Some(found) if found == *wanted => {}
                 Some(found) if !found.starts_with(MARK) => changes.in_the_way.push(path),
-                _ => changes.write.push((path, wanted)),
+                _ => changes.edit.write(path, wanted),
             }
         }
         for folder in FOLDERS.map(Path::new).into_iter().filter(|folder| out.join(folder).is_dir())
@@ -67,7 +73,7 @@ impl Files {
                     && !self.0.contains_key(&folder.join(entry.file_name()))
                     && read(&path)?.is_some_and(|text| text.starts_with(MARK))
                 {
-                    changes.remove.push(path);
+                    changes.edit.remove(path);
                 }
             }
         }
@@ -75,28 +81,43 @@ impl Files {
     }
 
     pub(crate) fn stale(&self, out: &Path) -> Result<Vec<PathBuf>> {
-        let Changes { write, remove, in_the_way } = self.changes(out)?;
+        let Changes { edit: Edit { write, remove }, in_the_way } = self.changes(out)?;
         let mut paths: Vec<_> =
             write.into_iter().map(|(path, _)| path).chain(remove).chain(in_the_way).collect();
         paths.sort();
         Ok(paths)
     }
 
-    pub(crate) fn write(&self, out: &Path) -> Result<()> {
-        let changes = self.changes(out)?;
-        if let Some(path) = changes.in_the_way.first() {
-            let problem = "the generator did not write this file, and will not replace it";
-            return Err(Error::new(
-                path.display(),
-                problem,
-                "move it, or choose another output folder",
-            ));
-        }
-        // Everything is on disk before the first file is replaced.
+    /// What makes `out` hold these files.
+    pub(crate) fn edit(&self, out: &Path) -> Result<Edit> {
+        let Changes { edit, in_the_way } = self.changes(out)?;
+        let Some(path) = in_the_way.first() else { return Ok(edit) };
+        let problem = "the generator did not write this file, and will not replace it";
+        Err(Error::new(path.display(), problem, "move it, or choose another output folder"))
+    }
+}
+
+impl Edit {
+    pub(crate) fn write(&mut self, path: PathBuf, text: &str) {
+        self.write.push((path, text.to_owned()));
+    }
+
+    pub(crate) fn remove(&mut self, path: PathBuf) {
+        self.remove.push(path);
+    }
+
+    pub(crate) fn and(mut self, other: &Self) -> Self {
+        self.write.extend_from_slice(&other.write);
+        self.remove.extend_from_slice(&other.remove);
+        self
+    }
+
+    /// Everything is on disk before the first file is replaced.
+    pub(crate) fn apply(self) -> Result<()> {
         let mut staged = Vec::new();
-        for (path, text) in changes.write {
+        for (path, text) in self.write {
             let stage = || {
-                let folder = path.parent().unwrap_or(out);
+                let folder = path.parent().unwrap_or(Path::new("."));
                 fs::create_dir_all(folder)?;
                 let mut file =
                     tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
@@ -108,9 +129,8 @@ impl Files {
         for (file, path) in staged {
             file.persist(&path).map_err(|error| Error::io(&path, &error.error))?;
         }
-        changes
-            .remove
-            .iter()
-            .try_for_each(|path| fs::remove_file(path).map_err(|error| Error::io(path, &error)))
+        let remove =
+            |path: &PathBuf| fs::remove_file(path).map_err(|error| Error::io(path, &error));
+        self.remove.iter().try_for_each(remove)
     }
 }

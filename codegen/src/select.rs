@@ -30,6 +30,15 @@ impl Contract {
         })
     }
 
+    /// Keeps what exists in the protocol that a user has `asked` for, if any.
+    pub(crate) fn narrow(&mut self, asked: Option<&str>) -> Result<()> {
+        let protocol = asked.map(|asked| self.protocol(asked)).transpose()?;
+        if let Some(protocol) = protocol.filter(|protocol| self.goes_beyond(protocol)) {
+            self.keep(&protocol);
+        }
+        Ok(())
+    }
+
     /// Whether some method came after `protocol`.
     pub(crate) fn goes_beyond(&self, protocol: &Protocol) -> bool {
         self.methods.values().any(|method| method.since.numbers > protocol.numbers)

@@ -72,6 +72,8 @@ pub struct MethodInfo {
     pub idempotent_by: Option<&'static str>,
     /// The codes of the errors that the contract lists for it.
     pub errors: &'static [i64],
+    /// The revision that removed it, if it is retired. Only an older peer has it then.
+    pub removed_in: Option<&'static str>,
 }
 
 impl MethodInfo {
@@ -92,6 +94,8 @@ pub struct ErrorInfo {
     pub code: i64,
     /// Its usual message.
     pub message: &'static str,
+    /// The revision that removed it, if it is retired.
+    pub removed_in: Option<&'static str>,
 }
 
 /// The facts of the method with this wire name.

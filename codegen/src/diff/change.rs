@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rules::Rule;
-use crate::model::Place;
+use super::rules::{self, Rule};
+use crate::model::{Deprecation, Place, Shape};
 
 /// What a change does to the set of valid messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,11 +26,40 @@ pub(super) struct Change {
     pub(super) suffix: String,
     pub(super) old: Option<String>,
     pub(super) new: Option<String>,
+    /// Where it is, if that is more exact than its site's place.
+    pub(super) place: Option<Place>,
+    /// Its place is in the old contract.
+    pub(super) is_gone: bool,
+    /// The types that it takes away or brings in.
+    pub(super) types: Vec<String>,
 }
 
 impl Change {
     pub(super) fn new(rule: Rule, effect: Effect) -> Self {
-        Self { rule, effect, suffix: String::new(), old: None, new: None }
+        let (suffix, types) = (String::new(), Vec::new());
+        Self { rule, effect, suffix, old: None, new: None, place: None, is_gone: false, types }
+    }
+
+    /// The change from one deprecation to another, if any.
+    pub(super) fn of_deprecation(
+        old: &Option<Deprecation>,
+        new: &Option<Deprecation>,
+    ) -> Option<Self> {
+        let rule = if new.is_some() { rules::DEPRECATED } else { rules::UNDEPRECATED };
+        (old != new).then(|| Self::new(rule, Effect::Harmless))
+    }
+
+    pub(super) fn at(self, place: &Place) -> Self {
+        Self { place: self.place.or(Some(place.clone())), ..self }
+    }
+
+    pub(super) fn gone_from(self, place: &Place) -> Self {
+        Self { is_gone: true, ..self.at(place) }
+    }
+
+    pub(super) fn with_types<'s>(mut self, shapes: impl IntoIterator<Item = &'s Shape>) -> Self {
+        self.types.extend(shapes.into_iter().flat_map(Shape::mentions).map(str::to_owned));
+        self
     }
 
     pub(super) fn was(self, old: impl ToString) -> Self {
@@ -62,7 +91,7 @@ pub(super) enum Subject {
 pub(super) struct Site {
     pub(super) subject: Subject,
     pub(super) location: String,
-    /// In the new contract.
+    /// In the new contract, unless it is gone.
     pub(super) place: Place,
 }
 
@@ -83,4 +112,12 @@ pub(super) fn pairs<'a, K: Ord, T>(
         (Some(old), None) => Some((key, Pair::Removed(old))),
         (None, new) => new.map(|new| (key, Pair::Added(new))),
     })
+}
+
+impl<'a, T> Pair<'a, T> {
+    /// The new one, or the old one if it is removed.
+    pub(super) fn latest(&self) -> &'a T {
+        let (Self::Removed(item) | Self::Added(item) | Self::Kept(_, item)) = self;
+        item
+    }
 }

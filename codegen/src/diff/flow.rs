@@ -2,14 +2,67 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::End;
+use serde::Serialize;
+use serde_json::Value;
+
 use super::change::Subject;
-use crate::model::{Contract, Direction, Shape};
+use crate::model::{Choice, Contract, Direction, Kind, Shape, TypeDef};
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum End {
+    /// The end that runs the agent.
+    Executor,
+    /// The end that sends turns.
+    Harness,
+}
+
+impl End {
+    pub(super) fn peer(self) -> Self {
+        if self == Self::Executor { Self::Harness } else { Self::Executor }
+    }
+}
 
 #[derive(Clone, Default)]
 pub(super) struct Reach {
     pub(super) methods: BTreeSet<String>,
     pub(super) readers: BTreeSet<End>,
+}
+
+impl Reach {
+    pub(super) fn add(&mut self, other: &Self) {
+        self.methods.extend(other.methods.iter().cloned());
+        self.readers.extend(&other.readers);
+    }
+}
+
+/// The labels of the definitions that the rules of `def` refer to, where no Rust type does.
+fn referred_to_by_rules(def: &TypeDef) -> Vec<&str> {
+    let layers = def.shapes().into_iter().flat_map(Shape::layers);
+    let rules = layers.flat_map(|layer| &layer.rules).chain(&def.rules);
+    let mut pending: Vec<(&str, &Value)> = rules.map(|(key, value)| (&**key, value)).collect();
+    let mut labels = Vec::new();
+    while let Some((key, value)) = pending.pop() {
+        labels.extend(value.as_str().filter(|_| key == "$ref"));
+        pending.extend(value.as_array().into_iter().flatten().map(|item| ("", item)));
+        pending.extend(value.as_object().into_iter().flatten().map(|(key, it)| (&**key, it)));
+    }
+    labels
+}
+
+/// Whether `loose` is the union `exact` in a looser form: an object whose member of the tag's name
+/// lists most of the tags.
+fn stands_for(contract: &Contract, loose: &TypeDef, exact: &TypeDef) -> bool {
+    let (Kind::Object(members), Kind::Union(union)) = (&loose.kind, &exact.kind) else {
+        return false;
+    };
+    let Choice::Tag(by) = &union.choice else { return false };
+    let Some(Kind::Enum(values)) = members.get(by).and_then(|it| contract.kind(&it.shape)) else {
+        return false;
+    };
+    let tags = union.variants.values().filter_map(|variant| variant.tag.as_str());
+    2 * tags.filter(|tag| values.contains_key(*tag)).count() > union.variants.len()
 }
 
 /// Who refers to whom, in the old contract or the new.
@@ -31,11 +84,14 @@ impl Flow {
     pub(super) fn new(contracts: [&Contract; 2]) -> Self {
         let mut flow = Self::default();
         for contract in contracts {
+            let by_label: BTreeMap<_, _> =
+                contract.types.iter().map(|(name, it)| (&*it.label, &**name)).collect();
             for (name, def) in &contract.types {
-                flow.holds_types(
-                    Subject::Type(name.clone()),
-                    def.shapes().into_iter().flat_map(Shape::mentions),
-                );
+                let by_rules =
+                    referred_to_by_rules(def).into_iter().filter_map(|it| by_label.get(it));
+                let held =
+                    def.shapes().into_iter().flat_map(Shape::mentions).chain(by_rules.copied());
+                flow.holds_types(Subject::Type(name.clone()), held);
             }
             for (name, error) in &contract.errors {
                 flow.holds_types(
@@ -67,7 +123,24 @@ impl Flow {
                 }
             }
         }
+        contracts.into_iter().for_each(|contract| flow.add_loose_forms(contract));
         flow
+    }
+
+    /// A union that nothing refers to travels wherever its looser form does.
+    fn add_loose_forms(&mut self, contract: &Contract) {
+        for (name, exact) in
+            contract.types.iter().filter(|(_, it)| matches!(it.kind, Kind::Union(_)))
+        {
+            if self.reach(&Subject::Type(name.clone())).methods.is_empty() {
+                for (loose, _) in
+                    contract.types.iter().filter(|(_, it)| stands_for(contract, it, exact))
+                {
+                    self.holds_types(Subject::Type(loose.clone()), [name.as_str()].into_iter());
+                }
+            }
+        }
+        self.known.clear();
     }
 
     fn number(&mut self, subject: Subject) -> usize {
@@ -94,9 +167,7 @@ impl Flow {
         while let Some(number) = pending.pop() {
             let node = &self.nodes[number];
             let known = self.known.get(&number);
-            let found = known.unwrap_or(&node.own);
-            reach.methods.extend(found.methods.iter().cloned());
-            reach.readers.extend(&found.readers);
+            reach.add(known.unwrap_or(&node.own));
             if known.is_none() {
                 pending.extend(node.holders.iter().filter(|holder| seen.insert(**holder)));
             }

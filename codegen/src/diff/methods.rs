@@ -3,13 +3,20 @@
 use std::cmp::Ordering;
 
 use super::change::Effect::{Harmless, Narrows, Shifts, Widens};
-use super::change::{Change, Pair, Site, Subject, pairs};
+use super::change::{Change, Effect, Pair, Site, Subject, pairs};
+use super::keywords;
+use super::rules::{self, Rule};
 use super::types::{Comparison, respelled};
-use super::{keywords, rules};
 use crate::model::{ErrorDef, Method};
 
 fn replaced(change: Change, old: &Option<String>, new: &Option<String>) -> Option<Change> {
     (old != new).then(|| Change { old: old.clone(), new: new.clone(), ..change })
+}
+
+/// The coming or going of `method`, with all its types.
+fn whole(rule: Rule, effect: Effect, method: &Method) -> Change {
+    let types = method.exact.iter().chain([&method.params]).cloned().collect();
+    Change { types, ..Change::new(rule, effect) }.with_types(&method.result)
 }
 
 fn kind(method: &Method) -> &'static str {
@@ -19,12 +26,13 @@ fn kind(method: &Method) -> &'static str {
 impl<'c> Comparison<'c> {
     pub(super) fn methods(&mut self) {
         for (name, pair) in pairs(&self.old.methods, &self.new.methods) {
-            let place =
-                self.new.methods.get(name).map_or(&self.catalog, |method| &method.place).clone();
+            let place = pair.latest().place.clone();
             let call = Site { subject: Subject::Call(name.clone()), location: name.clone(), place };
             let changes = match pair {
-                Pair::Removed(_) => vec![Change::new(rules::METHOD_REMOVED, Narrows)],
-                Pair::Added(_) => vec![Change::new(rules::METHOD_ADDED, Widens)],
+                Pair::Removed(old) => {
+                    vec![whole(rules::METHOD_REMOVED, Narrows, old).gone_from(&old.place)]
+                }
+                Pair::Added(new) => vec![whole(rules::METHOD_ADDED, Widens, new)],
                 Pair::Kept(old, new) => {
                     let answer = self.answer(old, new);
                     self.report(
@@ -72,6 +80,7 @@ impl<'c> Comparison<'c> {
         let key = Change::new(rules::UNJUDGED, Shifts).under(".idempotent-by");
         changes.extend(replaced(key, &old.idempotent_by, &new.idempotent_by));
         changes.extend(respelled(&old.rust, &new.rust));
+        changes.extend(Change::of_deprecation(&old.deprecated, &new.deprecated));
         if !self.same_type(&old.params, &new.params) {
             changes.push(
                 Change::new(rules::TYPE_CHANGED, Shifts)
@@ -107,14 +116,18 @@ impl<'c> Comparison<'c> {
 
     pub(super) fn errors(&mut self) {
         for (name, pair) in pairs(&self.old.errors, &self.new.errors) {
-            let place =
-                self.new.errors.get(name).map_or(&self.catalog, |error| &error.place).clone();
+            let place = pair.latest().place.clone();
             let changes = match pair {
                 Pair::Removed(error) => {
-                    vec![Change::new(rules::ERROR_REMOVED, Narrows).was(error.code)]
+                    let change = Change::new(rules::ERROR_REMOVED, Narrows).was(error.code);
+                    vec![change.gone_from(&error.place).with_types(&error.data)]
                 }
                 Pair::Added(error) => {
-                    vec![Change::new(rules::ERROR_ADDED, Harmless).now(error.code)]
+                    vec![
+                        Change::new(rules::ERROR_ADDED, Harmless)
+                            .now(error.code)
+                            .with_types(&error.data),
+                    ]
                 }
                 Pair::Kept(old, new) => self.error(old, new),
             };
@@ -137,6 +150,7 @@ impl<'c> Comparison<'c> {
             (None, Some(_)) => vec![Change::new(rules::UNJUDGED, Shifts).now("a schema")],
         };
         let mut changes: Vec<_> = data.into_iter().map(|change| change.under(".data")).collect();
+        changes.extend(Change::of_deprecation(&old.deprecated, &new.deprecated));
         if old.code != new.code {
             changes
                 .push(Change::new(rules::ERROR_CODE_CHANGED, Shifts).was(old.code).now(new.code));

@@ -3,29 +3,34 @@
 //! It compares the generator's model, so wording, order, file moves and file format are no change.
 
 mod allow;
+mod causes;
 mod change;
+mod comparison;
+mod finding;
 mod flow;
 mod keywords;
 mod methods;
+mod plan;
+mod prose;
 mod render;
 mod report;
 mod rules;
+mod side;
 mod types;
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use self::change::{Change, Effect};
-use self::flow::{Flow, Reach};
+pub(crate) use self::comparison::compare;
+pub use self::finding::{Finding, Upgrade};
+pub use self::flow::End;
+pub use self::plan::Plan;
+pub use self::prose::Reworded;
 pub use self::render::{Format, rules_table};
-pub use self::report::{Bump, End, Finding, Report, Upgrade, Version};
+pub use self::report::{Bump, Report, Version};
 pub use self::rules::{Level, RULES, Rule};
-use self::types::Comparison;
+pub(crate) use self::side::Side;
 use crate::error::Error;
-use crate::load::{Lines, Sources};
-use crate::lower::lower;
-use crate::model::Place;
+use crate::load::Sources;
 
 /// A comparison of two contracts.
 #[derive(Clone, Debug)]
@@ -34,12 +39,13 @@ pub struct Diff {
     new: PathBuf,
     protocol: Option<String>,
     allow: Option<PathBuf>,
+    prose: bool,
 }
 
 impl Diff {
     /// Each side is a folder, or `REVISION:PATH` in the git repository of the current directory.
     pub fn new(old: impl Into<PathBuf>, new: impl Into<PathBuf>) -> Self {
-        Self { old: old.into(), new: new.into(), protocol: None, allow: None }
+        Self { old: old.into(), new: new.into(), protocol: None, allow: None, prose: false }
     }
 
     /// Looks only at the methods of one protocol version, and the types that they reach.
@@ -56,92 +62,25 @@ impl Diff {
         self
     }
 
+    /// Whether to list the descriptions that changed, in [`Report::prose`]. They are no findings.
+    #[must_use]
+    pub fn prose(mut self, list: bool) -> Self {
+        self.prose = list;
+        self
+    }
+
     /// Compares the two.
     ///
     /// # Errors
     /// If a side or the allow file is missing or unsound, or neither side has the protocol.
     pub fn run(&self) -> Result<Report, Error> {
-        let mut old = lower(&Sources::from_folder_or_git(&self.old)?)?;
-        let sources = Sources::from_folder_or_git(&self.new)?;
-        let mut new = lower(&sources)?;
-        if let Some(asked) = &self.protocol {
-            let protocol = old.protocol(asked).or_else(|_| new.protocol(asked))?;
-            if old.goes_beyond(&protocol) || new.goes_beyond(&protocol) {
-                old.keep(&protocol);
-                new.keep(&protocol);
-            }
-        }
-
-        let catalog = sources.documents.get(&sources.catalog).map(|catalog| catalog.shown.clone());
-        let catalog = Place { file: catalog.unwrap_or_default(), pointer: String::new() };
-        let mut comparison = Comparison::new(&old, &new, catalog);
-        comparison.methods();
-        comparison.errors();
-        comparison.types();
-
-        let mut flow = Flow::new([&old, &new]);
-        let texts: BTreeMap<_, _> =
-            sources.documents.values().map(|it| (&it.shown, &it.text)).collect();
-        let mut lines = BTreeMap::new();
-        let mut findings = Vec::new();
-        for (site, change) in comparison.found {
-            let Place { file, pointer } = site.place;
-            let index = lines
-                .entry(file.clone())
-                .or_insert_with(|| texts.get(&file).map(|text| Lines::of(text)));
-            let line = index.as_ref().map_or(1, |index| index.find(&pointer));
-            let in_repository = file
-                .split_once(':')
-                .filter(|_| !self.new.exists())
-                .map_or(&*file, |(_, path)| path);
-            findings.push(Finding::new(
-                change,
-                &site.location,
-                flow.reach(&site.subject),
-                in_repository,
-                line,
-            ));
-        }
-
-        let version =
-            Version::judge(&old.version, &new.version, findings.iter().map(|it| it.level).max());
+        let [old, new] = [&self.old, &self.new].map(|side| Sources::from_folder_or_git(side));
+        let [old, new] = Side::both(old, new)?;
+        let prose = self.prose.then(|| prose::compare(&old, &new));
+        let mut report = Report { prose, ..compare(old, new, self.protocol.as_deref())? };
         if let Some(file) = &self.allow {
-            apply_allow_file(file, &mut findings)?;
+            allow::apply(file, &mut report)?;
         }
-        findings.sort_by_cached_key(|finding| {
-            (Reverse(finding.level), finding.location.clone(), finding.rule)
-        });
-        let (allowed, findings) =
-            findings.into_iter().partition(|finding| finding.reason.is_some());
-        Ok(Report { findings, allowed, version })
+        Ok(report)
     }
-}
-
-fn apply_allow_file(file: &Path, findings: &mut Vec<Finding>) -> Result<(), Error> {
-    let (document, entries) = allow::read(file)?;
-    let by_key: BTreeMap<_, _> = entries
-        .iter()
-        .enumerate()
-        .map(|(at, entry)| ((&*entry.rule, &*entry.location), (at, entry)))
-        .collect();
-    let mut unused: BTreeMap<_, _> = by_key.values().copied().collect();
-    for finding in findings.iter_mut() {
-        if let Some((at, entry)) = by_key.get(&(finding.rule, &*finding.location)).copied() {
-            finding.reason = Some(entry.reason.clone());
-            unused.remove(&at);
-        }
-    }
-    let lines = Lines::of(&document.text);
-    for (at, entry) in unused {
-        let change = Change::new(rules::ALLOW_UNUSED, Effect::Harmless).was(&entry.rule);
-        let line = lines.find(&format!("/{at}"));
-        findings.push(Finding::new(
-            change,
-            &entry.location,
-            Reach::default(),
-            &document.shown,
-            line,
-        ));
-    }
-    Ok(())
 }

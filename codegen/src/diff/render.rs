@@ -1,11 +1,18 @@
 //! A report as text, JSON, Markdown or GitHub annotations. The contract's text stays text in each.
 
-use super::report::{Bump, End, Finding, Report, Upgrade};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::finding::{Finding, Upgrade};
+use super::flow::End;
+use super::plan::Plan;
+use super::prose::Reworded;
+use super::report::{Bump, Report};
 use super::rules::{Level, RULES};
+use super::side::Position;
 use crate::error::printable;
 
-/// People get this many method names, and a count of the rest.
-const METHODS_SHOWN: usize = 6;
+/// People get this many names of a list, and a count of the rest.
+const NAMES_SHOWN: usize = 6;
 const VALUE_CHARS_SHOWN: usize = 200;
 
 /// How a report is written.
@@ -41,9 +48,17 @@ fn command_property(text: &str) -> String {
     command_data(&printable(text)).replace(':', "%3A").replace(',', "%2C")
 }
 
+fn some_of(names: &[String], quote: Quote) -> String {
+    let shown: Vec<_> = names.iter().take(NAMES_SHOWN).map(|name| quote(name)).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
 impl Finding {
     /// What changed, what it reaches, and what to do: a line each.
-    fn details(&self, quote: Quote) -> Vec<String> {
+    fn details(&self, plan: &Plan, quote: Quote) -> Vec<String> {
         let value = |value: &Option<String>| match value {
             Some(value) if value.chars().count() > VALUE_CHARS_SHOWN => {
                 quote(&(value.chars().take(VALUE_CHARS_SHOWN).collect::<String>() + "…"))
@@ -56,14 +71,15 @@ impl Finding {
             lines[0] += &format!(" Was {}, now {}.", value(&self.old), value(&self.new));
         }
         if self.methods.iter().any(|method| *method != self.location) {
-            let names: Vec<_> =
-                self.methods.iter().take(METHODS_SHOWN).map(|name| quote(name)).collect();
-            let more = self.methods.len() - names.len();
-            let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-            lines.push(format!("Reaches {}{rest}.", names.join(", ")));
+            lines.push(format!("Reaches {}.", some_of(&self.methods, quote)));
+        }
+        if let [_, others @ ..] = &self.locations()[..]
+            && !others.is_empty()
+        {
+            lines.push(format!("Also shows as {}.", some_of(others, quote)));
         }
         let who = match (&self.breaks[..], self.level) {
-            ([], Level::Breaking) => "No method's messages change; code that names it breaks.",
+            ([], Level::Breaking) => "Running peers do not notice; code that names it breaks.",
             ([], _) => "",
             ([End::Executor], _) => "The executor reads it, and can break.",
             ([End::Harness], _) => "The harness reads it, and can break.",
@@ -71,6 +87,7 @@ impl Finding {
         };
         let order = match self.upgrade {
             Upgrade::AnyOrder => "",
+            _ if self.upgrade != plan.upgrade => "See the plan.",
             Upgrade::ExecutorFirst => "Upgrade executors first.",
             Upgrade::HarnessFirst => "Upgrade harnesses first.",
             Upgrade::Together => "Upgrade both ends together.",
@@ -82,8 +99,100 @@ impl Finding {
         lines
     }
 
-    fn standing(&self) -> String {
+    fn heading(&self) -> String {
         if self.reason.is_some() { "allowed".to_owned() } else { self.level.to_string() }
+    }
+}
+
+impl Plan {
+    fn sentences(&self, quote: Quote) -> String {
+        let names = |locations| some_of(locations, quote);
+        let mut text = match self.upgrade {
+            Upgrade::AnyOrder => "Plan: upgrade the two ends in any order.".to_owned(),
+            Upgrade::ExecutorFirst => {
+                format!(
+                    "Plan: upgrade executors first, because of {}.",
+                    names(&self.executor_first)
+                )
+            }
+            Upgrade::HarnessFirst => {
+                format!("Plan: upgrade harnesses first, because of {}.", names(&self.harness_first))
+            }
+            Upgrade::Together => {
+                let needs = [
+                    ("Executors would have to go first for", &self.executor_first),
+                    ("Harnesses would have to go first for", &self.harness_first),
+                    ("Neither end can go first for", &self.together),
+                ];
+                let needs = needs.into_iter().filter(|(_, locations)| !locations.is_empty());
+                let needs: String =
+                    needs.map(|(need, it)| format!(" {need} {}.", names(it))).collect();
+                format!("Plan: no order is safe, so upgrade both ends together.{needs}")
+            }
+        };
+        if !self.hold_back.is_empty() {
+            text +=
+                &format!(" Until both are upgraded, do not rely on {}.", names(&self.hold_back));
+        }
+        text
+    }
+}
+
+/// Each finding that stands by itself, with the rules and locations of those that follow from it.
+fn folded(findings: &[Finding]) -> Vec<(&Finding, BTreeMap<&str, Vec<String>>)> {
+    let causes = findings.iter().filter(|finding| finding.follows.is_none());
+    let causes: BTreeSet<_> = causes.map(|it| (it.rule, &*it.location)).collect();
+    let (mut leading, mut following) = (Vec::new(), BTreeMap::<_, BTreeMap<_, Vec<_>>>::new());
+    for finding in findings {
+        match finding.cause().filter(|cause| causes.contains(cause)) {
+            Some(cause) => {
+                following
+                    .entry(cause)
+                    .or_default()
+                    .entry(finding.rule)
+                    .or_default()
+                    .push(finding.location.clone());
+            }
+            None => leading.push(finding),
+        }
+    }
+    let leading = leading.into_iter();
+    leading
+        .map(|it| (it, following.remove(&(it.rule, &*it.location)).unwrap_or_default()))
+        .collect()
+}
+
+fn place(position: &Position) -> String {
+    format!("{}:{}", printable(&position.shown), position.line)
+}
+
+fn annotation(command: &str, position: &Position, title: &str, lines: &[String]) -> String {
+    let (file, title) = (command_property(&position.from_root), command_property(title));
+    let message = command_data(&lines.join("\n"));
+    format!("::{command} file={file},line={},title={title}::{message}", position.line)
+}
+
+impl Reworded {
+    fn render(&self, format: Format) -> String {
+        let quote = if format == Format::Markdown { code_span } else { printable };
+        let location = quote(&self.location);
+        let texts = [("Was", &self.old), ("Now", &self.new)].map(|(when, text)| match &**text {
+            "" => format!("{when} without a description."),
+            text => format!("{when}: {}", quote(text)),
+        });
+        match format {
+            Format::Markdown => format!("- **prose** {location}\n  - {}", texts.join("\n  - ")),
+            Format::Github => {
+                let lines =
+                    [&[format!("{location}: The description changed.")], &texts[..]].concat();
+                annotation("notice", &self.position, &format!("prose at {}", self.location), &lines)
+            }
+            _ => format!(
+                "prose {location}\n    {}\n    At {}\n",
+                texts.join("\n    "),
+                place(&self.position)
+            ),
+        }
     }
 }
 
@@ -91,40 +200,55 @@ impl Report {
     /// The report in `format`, ending in a newline.
     #[must_use]
     pub fn render(&self, format: Format) -> String {
-        let each = self.findings.iter().chain(&self.allowed);
+        let each = [&self.findings, &self.allowed].into_iter();
         let mut blocks: Vec<String> = match format {
             Format::Json => return serde_json::to_string_pretty(self).unwrap_or_default() + "\n",
-            Format::Text => each
-                .map(|finding| {
-                    let (location, file) = (printable(&finding.location), printable(&finding.file));
-                    let details = finding.details(printable).join("\n    ");
-                    let Finding { rule, line, .. } = finding;
-                    format!(
-                        "{} [{rule}] {location}\n    {details}\n    At {file}:{line}\n",
-                        finding.standing()
-                    )
-                })
+            Format::Github => each.flatten().map(|finding| self.annotation(finding)).collect(),
+            Format::Text | Format::Markdown => (each.flat_map(|findings| folded(findings)))
+                .map(|(finding, following)| self.block(finding, &following, format))
                 .collect(),
-            Format::Markdown => each
-                .map(|finding| {
-                    let (location, details) =
-                        (code_span(&finding.location), finding.details(code_span).join(" "));
-                    format!(
-                        "- **{}** {location} (`{}`): {details}",
-                        finding.standing(),
-                        finding.rule
-                    )
-                })
-                .collect(),
-            Format::Github => each.map(annotation).collect(),
         };
-        match format {
-            Format::Markdown => {
-                blocks.insert(0, format!("### Contract diff\n\n{}\n", self.verdict(code_span)))
-            }
-            _ => blocks.push(self.verdict(printable)),
+        blocks.extend(self.prose.iter().flatten().map(|reworded| reworded.render(format)));
+        if format == Format::Markdown {
+            blocks.insert(0, format!("### Contract diff\n\n{}\n", self.verdict(code_span)));
+            blocks.push(format!("\n{}", self.plan.sentences(code_span)));
+        } else {
+            blocks.extend([self.verdict(printable), self.plan.sentences(printable)]);
         }
         blocks.join("\n") + "\n"
+    }
+
+    fn block(
+        &self,
+        finding: &Finding,
+        following: &BTreeMap<&str, Vec<String>>,
+        format: Format,
+    ) -> String {
+        let quote = if format == Format::Markdown { code_span } else { printable };
+        let mut details = finding.details(&self.plan, quote);
+        for (rule, locations) in following {
+            let locations: Vec<_> = locations.iter().map(|location| quote(location)).collect();
+            details.push(format!("With it, {}: {}.", quote(rule), locations.join(", ")));
+        }
+        let (heading, rule, location) = (finding.heading(), finding.rule, quote(&finding.location));
+        if format == Format::Markdown {
+            return format!("- **{heading}** {location} (`{rule}`): {}", details.join(" "));
+        }
+        let at = if finding.is_gone() { "Was at" } else { "At" };
+        details.push(format!("{at} {}", place(finding.position())));
+        format!("{heading} [{rule}] {location}\n    {}\n", details.join("\n    "))
+    }
+
+    fn annotation(&self, finding: &Finding) -> String {
+        let command = match (finding.level, &finding.reason) {
+            (Level::Breaking, None) => "error",
+            (Level::Warning, None) => "warning",
+            _ => "notice",
+        };
+        let mut lines = finding.details(&self.plan, printable);
+        lines[0].insert_str(0, &format!("{}: ", printable(&finding.location)));
+        let title = format!("{} at {}", finding.rule, finding.location);
+        annotation(command, finding.position(), &title, &lines)
     }
 
     fn verdict(&self, quote: Quote) -> String {
@@ -143,21 +267,6 @@ impl Report {
         };
         format!("Findings: {}. Version {old} to {new} {judgement}.", counts.join(", "))
     }
-}
-
-fn annotation(finding: &Finding) -> String {
-    let command = match (finding.level, &finding.reason) {
-        (Level::Breaking, None) => "error",
-        (Level::Warning, None) => "warning",
-        _ => "notice",
-    };
-    format!(
-        "::{command} file={},line={},title={}::{}",
-        command_property(&finding.file),
-        finding.line,
-        command_property(&format!("{} at {}", finding.rule, finding.location)),
-        command_data(&finding.details(printable).join("\n")),
-    )
 }
 
 /// [`RULES`] as a Markdown table, which also reads well in a terminal.

@@ -90,4 +90,6 @@ table! {
     ERROR_ADDED "error-added" Compatible "An error was added."
     MEMBER_ADDED "member-added" Compatible "An optional member was added."
     METHOD_ERROR_ADDED "method-error-added" Compatible "A method lists another error."
+    DEPRECATED "deprecated" Compatible "It is now marked as deprecated."
+    UNDEPRECATED "deprecation-lifted" Compatible "It is no longer marked as deprecated."
 }

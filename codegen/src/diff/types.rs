@@ -5,14 +5,13 @@ use std::mem::discriminant;
 
 use super::change::Effect::{Harmless, Narrows, Shifts, Widens};
 use super::change::{Change, Pair, Site, Subject, pairs};
-use super::{keywords, rules};
-use crate::model::{Choice, Contract, Form, Kind, Member, Place, Shape, TypeDef, Union};
+use super::keywords;
+use super::rules::{self, Level};
+use crate::model::{Choice, Contract, Form, Kind, Listed, Member, Shape, TypeDef, Union};
 
 pub(super) struct Comparison<'c> {
     pub(super) old: &'c Contract,
     pub(super) new: &'c Contract,
-    /// Where a removal is reported, since what is gone has no place.
-    pub(super) catalog: Place,
     pub(super) found: Vec<(Site, Change)>,
     renamed: BTreeMap<&'c str, &'c str>,
     pending: Vec<(&'c str, &'c str)>,
@@ -34,20 +33,25 @@ fn describe_kind(kind: &Kind) -> String {
         Kind::Enum(_) => "enum of strings".to_owned(),
         Kind::Codes(_) => "enum of integers".to_owned(),
         Kind::Alias(shape) => describe(shape),
+        Kind::Tuple { items, rest } => {
+            let required = items.iter().filter(|item| item.required).count();
+            let more = if rest.is_some() { " and more" } else { "" };
+            format!("tuple of {} items{more}, {required} required", items.len())
+        }
         Kind::Union(union) => match &union.choice {
             Choice::Tag(by) | Choice::Sibling { by, .. } => format!("union by {by}"),
             Choice::JsonKind => "union by JSON type".to_owned(),
+            Choice::BestFit => "union with no tag".to_owned(),
         },
     }
 }
 
 impl<'c> Comparison<'c> {
-    pub(super) fn new(old: &'c Contract, new: &'c Contract, catalog: Place) -> Self {
+    pub(super) fn new(old: &'c Contract, new: &'c Contract) -> Self {
         let kept = old.types.keys().filter(|name| new.types.contains_key(*name));
         Self {
             old,
             new,
-            catalog,
             found: Vec::new(),
             renamed: BTreeMap::new(),
             pending: kept.map(|name| (name.as_str(), name.as_str())).collect(),
@@ -80,19 +84,19 @@ impl<'c> Comparison<'c> {
         }
         let new_names: BTreeSet<_> = self.renamed.values().copied().collect();
         for (name, pair) in pairs(&self.old.types, &self.new.types) {
-            let (def, place, change) = match pair {
+            let (def, change) = match pair {
                 Pair::Removed(def) if !def.inline && !self.renamed.contains_key(name.as_str()) => {
-                    (def, &self.catalog, Change::new(rules::TYPE_REMOVED, Harmless))
+                    (def, Change::new(rules::TYPE_REMOVED, Harmless).gone_from(&def.place))
                 }
                 Pair::Added(def) if !def.inline && !new_names.contains(name.as_str()) => {
-                    (def, &def.place, Change::new(rules::TYPE_ADDED, Harmless))
+                    (def, Change::new(rules::TYPE_ADDED, Harmless))
                 }
                 _ => continue,
             };
             let site = Site {
                 subject: Subject::Type(name.clone()),
                 location: def.label.clone(),
-                place: place.clone(),
+                place: def.place.clone(),
             };
             self.report(&site, [change]);
         }
@@ -101,8 +105,19 @@ impl<'c> Comparison<'c> {
     fn type_def(&mut self, site: &Site, name: &'c str, old: &'c TypeDef, new: &'c TypeDef) {
         match (&old.kind, &new.kind) {
             (Kind::Object(before), Kind::Object(after)) => {
-                let closed = old.rules.contains_key("additionalProperties");
+                let closed = [old, new].map(|def| def.rules.contains_key("additionalProperties"));
                 self.members(site, before, after, closed);
+            }
+            (Kind::Tuple { items: before, rest: old_rest }, Kind::Tuple { items: after, rest })
+                if describe_kind(&old.kind) == describe_kind(&new.kind) =>
+            {
+                let items = before.iter().zip(after).map(|(a, b)| (&a.shape, &b.shape, &*b.rust));
+                for (before, after, at) in
+                    items.chain(old_rest.iter().zip(rest).map(|(a, b)| (a, b, "")))
+                {
+                    let changes = self.shapes(before, after).into_iter();
+                    self.report(site, changes.map(|change| change.under(&format!("[{at}]"))));
+                }
             }
             (Kind::Enum(before), Kind::Enum(after)) => self.report(site, values(before, after)),
             (Kind::Codes(before), Kind::Codes(after)) => self.report(site, values(before, after)),
@@ -111,7 +126,7 @@ impl<'c> Comparison<'c> {
             }
             (Kind::Alias(_), Kind::Alias(_)) => {}
             (before, after) => {
-                let rule = if discriminant(before) == discriminant(after) {
+                let rule = if matches!((before, after), (Kind::Union(_), Kind::Union(_))) {
                     rules::TAG_CHANGED
                 } else {
                     rules::TYPE_CHANGED
@@ -124,7 +139,8 @@ impl<'c> Comparison<'c> {
                 );
             }
         }
-        let changes = self.definition(name);
+        let mut changes = self.definition(name);
+        changes.extend(Change::of_deprecation(&old.deprecated, &new.deprecated));
         self.report(site, changes.into_iter().chain(keywords::compare(&old.rules, &new.rules)));
     }
 
@@ -133,25 +149,33 @@ impl<'c> Comparison<'c> {
         owner: &Site,
         old: &'c BTreeMap<String, Member>,
         new: &'c BTreeMap<String, Member>,
-        closed: bool,
+        [was_closed, is_closed]: [bool; 2],
     ) {
         for (name, pair) in pairs(old, new) {
+            let place = pair.latest().place.clone();
             let changes = match pair {
                 Pair::Removed(member) => {
-                    let effect = if member.required { Widens } else { Narrows };
-                    vec![Change::new(rules::MEMBER_REMOVED, effect).was(describe(&member.shape))]
+                    let effect = match (member.required, is_closed) {
+                        (true, true) => Shifts,
+                        (true, false) => Widens,
+                        (false, true) => Narrows,
+                        // A new reader passes over it, as it does any member that it does not know.
+                        (false, false) => Harmless,
+                    };
+                    let change =
+                        Change::new(rules::MEMBER_REMOVED, effect).with_types([&member.shape]);
+                    vec![change.was(describe(&member.shape)).gone_from(&member.place)]
                 }
                 Pair::Added(member) => {
-                    let change = match (member.required, closed) {
+                    let change = match (member.required, was_closed) {
                         (true, _) => Change::new(rules::REQUIRED_MEMBER_ADDED, Narrows),
                         (false, true) => Change::new(rules::CLOSED_MEMBER_ADDED, Widens),
                         (false, false) => Change::new(rules::MEMBER_ADDED, Harmless),
                     };
-                    vec![change.now(describe(&member.shape))]
+                    vec![change.now(describe(&member.shape)).with_types([&member.shape])]
                 }
                 Pair::Kept(before, after) => self.member(before, after),
             };
-            let place = new.get(name).map_or(&owner.place, |member| &member.place).clone();
             self.report(
                 &Site { location: format!("{}.{name}", owner.location), place, ..owner.clone() },
                 changes,
@@ -166,12 +190,16 @@ impl<'c> Comparison<'c> {
                 .push(Change::new(rules::MADE_REQUIRED, Narrows).was("optional").now("required")),
             (true, false, ..) => changes
                 .push(Change::new(rules::MADE_OPTIONAL, Widens).was("required").now("optional")),
-            (_, _, Some(value), None) => {
+            (_, _, Some(value), None)
+                if changes.iter().all(|it| it.rule.level < Level::Breaking) =>
+            {
+                changes.retain(|it| it.old != Some(format!("const: {value}")));
                 changes.push(Change::new(rules::TAG_CHANGED, Widens).was(value))
             }
             _ => {}
         }
         changes.extend(respelled(&old.rust, &new.rust));
+        changes.extend(Change::of_deprecation(&old.deprecated, &new.deprecated));
         changes
     }
 
@@ -181,16 +209,20 @@ impl<'c> Comparison<'c> {
             variants.map(|(name, variant)| (variant.wire(name), (name, variant))).collect()
         };
         for (tag, pair) in pairs(&by_tag(old), &by_tag(new)) {
+            let (_, variant) = pair.latest();
+            let whole = |rule, effect| Change::new(rule, effect).with_types([&variant.shape]);
             let changes = match pair {
-                Pair::Removed(_) => vec![Change::new(rules::VARIANT_REMOVED, Narrows).was(tag)],
+                Pair::Removed(_) => {
+                    vec![whole(rules::VARIANT_REMOVED, Narrows).was(tag).gone_from(&variant.place)]
+                }
                 // Only a tag lets an old reader keep what it does not know.
                 Pair::Added(_)
-                    if new.choice == Choice::JsonKind
+                    if matches!(new.choice, Choice::JsonKind | Choice::BestFit)
                         || old.has_text_tags() != new.has_text_tags() =>
                 {
-                    vec![Change::new(rules::TYPE_CHANGED, Widens).now(format!("also {tag}"))]
+                    vec![whole(rules::TYPE_CHANGED, Widens).now(format!("also {tag}"))]
                 }
-                Pair::Added(_) => vec![Change::new(rules::VARIANT_ADDED, Widens).now(tag)],
+                Pair::Added(_) => vec![whole(rules::VARIANT_ADDED, Widens).now(tag)],
                 Pair::Kept((old_name, before), (new_name, after)) => {
                     let spelled =
                         |name, boxed| format!("{name}{}", if boxed { ", boxed" } else { "" });
@@ -199,10 +231,15 @@ impl<'c> Comparison<'c> {
                         &spelled(old_name, before.boxed),
                         &spelled(new_name, after.boxed),
                     ));
+                    changes.extend(Change::of_deprecation(&before.deprecated, &after.deprecated));
                     changes
                 }
             };
-            self.report(site, changes.into_iter().map(|change| change.under(&format!(".{tag}"))));
+            let step = format!(".{tag}");
+            self.report(
+                site,
+                changes.into_iter().map(|change| change.under(&step).at(&variant.place)),
+            );
         }
     }
 
@@ -241,7 +278,10 @@ impl<'c> Comparison<'c> {
             (Form::Named(before), Form::Named(after)) if self.same_type(before, after) => {}
             (before, after)
                 if discriminant(before) == discriminant(after) && old.name().is_none() => {}
-            _ => changes = vec![self.retyped(old, new).was(describe(old)).now(describe(new))],
+            _ => {
+                let change = self.retyped(old, new).was(describe(old)).now(describe(new));
+                changes = vec![change.with_types([old, new])];
+            }
         }
         match (old.nullable, new.nullable) {
             (false, true) => changes.push(
@@ -256,7 +296,9 @@ impl<'c> Comparison<'c> {
             new.origin.as_deref().filter(|_| !changes.is_empty() && old.origin == new.origin)
         {
             let inherited = self.definition(origin);
-            changes.retain(|change| !inherited.contains(change));
+            let facts =
+                |it: &Change| (it.rule.id, it.suffix.clone(), it.old.clone(), it.new.clone());
+            changes.retain(|change| inherited.iter().all(|other| facts(other) != facts(change)));
         }
         changes
     }
@@ -288,15 +330,23 @@ pub(super) fn respelled(old: &str, new: &str) -> Option<Change> {
 }
 
 /// Each value is a location of its own, so that an allow file accepts that one and no other.
-fn values<K: Ord + ToString>(old: &BTreeMap<K, String>, new: &BTreeMap<K, String>) -> Vec<Change> {
-    let changes = pairs(old, new).filter_map(|(value, pair)| {
-        let value = value.to_string();
-        let change = match pair {
-            Pair::Removed(_) => Change::new(rules::ENUM_VALUE_REMOVED, Narrows).was(&value),
-            Pair::Added(_) => Change::new(rules::ENUM_VALUE_ADDED, Widens).now(&value),
-            Pair::Kept(before, after) => respelled(before, after)?,
+fn values<K: Ord + ToString>(old: &BTreeMap<K, Listed>, new: &BTreeMap<K, Listed>) -> Vec<Change> {
+    let changes = pairs(old, new).flat_map(|(value, pair)| {
+        let (value, place) = (value.to_string(), &pair.latest().place);
+        let changes = match pair {
+            Pair::Removed(_) => [
+                Some(Change::new(rules::ENUM_VALUE_REMOVED, Narrows).was(&value).gone_from(place)),
+                None,
+            ],
+            Pair::Added(_) => {
+                [Some(Change::new(rules::ENUM_VALUE_ADDED, Widens).now(&value)), None]
+            }
+            Pair::Kept(before, after) => [
+                respelled(&before.rust, &after.rust),
+                Change::of_deprecation(&before.deprecated, &after.deprecated),
+            ],
         };
-        Some(change.under(&format!(".{value}")))
+        changes.into_iter().flatten().map(move |it| it.under(&format!(".{value}")).at(place))
     });
     changes.collect()
 }

@@ -4,13 +4,16 @@ use proc_macro2::TokenStream;
 use quote::quote;
 
 use crate::error::printable;
-use crate::model::{Rules, Shape};
+use crate::model::{Deprecation, Rules, Shape};
 
 const WIDTH: usize = 92;
 
-/// Doc comments, built up by paragraphs.
+/// Doc comments, built up by paragraphs, and the mark of an item that is deprecated.
 #[derive(Default)]
-pub(super) struct Docs(Vec<String>);
+pub(super) struct Docs {
+    lines: Vec<String>,
+    deprecation: Option<String>,
+}
 
 impl Docs {
     /// The contract's `text`, or `fallback` where it has none.
@@ -25,10 +28,10 @@ impl Docs {
 
     /// Adds Markdown of the generator's own.
     pub(super) fn and(mut self, markdown: &str) -> Self {
-        if !self.0.is_empty() {
-            self.0.push(String::new());
+        if !self.lines.is_empty() {
+            self.lines.push(String::new());
         }
-        self.0.extend(markdown.lines().map(|line| format!(" {line}")));
+        self.lines.extend(markdown.lines().map(|line| format!(" {line}")));
         self
     }
 
@@ -36,6 +39,17 @@ impl Docs {
     pub(super) fn and_text(mut self, text: &str) -> Self {
         self.paragraph(words(text));
         self
+    }
+
+    pub(super) fn deprecated(self, deprecation: &Option<Deprecation>) -> Self {
+        let deprecation = deprecation.as_ref().map(|deprecation| match deprecation {
+            Deprecation::Declared => "the contract marks it as deprecated".to_owned(),
+            // Rustdoc reads the note as Markdown.
+            Deprecation::RemovedIn(revision) => {
+                format!("removed in revision {} of the contract", words(revision).join(" "))
+            }
+        });
+        Self { deprecation, ..self }
     }
 
     /// States the bounds that the Rust type does not enforce.
@@ -58,25 +72,25 @@ impl Docs {
 
     fn paragraph(&mut self, words: Vec<String>) {
         let mut line = String::new();
-        if !self.0.is_empty() && !words.is_empty() {
-            self.0.push(String::new());
+        if !self.lines.is_empty() && !words.is_empty() {
+            self.lines.push(String::new());
         }
         for word in words {
             if !line.is_empty() && line.len() + word.len() > WIDTH {
-                self.0.push(std::mem::take(&mut line));
+                self.lines.push(std::mem::take(&mut line));
             }
             let word = if line.is_empty() { not_a_list_marker(word) } else { word };
             line.push(' ');
             line.push_str(&word);
         }
-        self.0.extend(Some(line).filter(|line| !line.is_empty()));
+        self.lines.extend(Some(line).filter(|line| !line.is_empty()));
     }
 }
 
 impl quote::ToTokens for Docs {
     fn to_tokens(&self, tokens: &mut TokenStream) {
-        let lines = &self.0;
-        tokens.extend(quote!(#(#[doc = #lines])*));
+        let (lines, note) = (&self.lines, self.deprecation.iter());
+        tokens.extend(quote!(#(#[doc = #lines])* #(#[deprecated(note = #note)])*));
     }
 }
 
@@ -151,7 +165,7 @@ mod tests {
             ("Keeps `a [b]`, and turn_id.", " Keeps `a [b]`, and turn_id."),
             ("a\u{202e}b", r" a\\u{202e}b"),
         ] {
-            assert_eq!(Docs::of(text, "").0, [shown]);
+            assert_eq!(Docs::of(text, "").lines, [shown]);
         }
     }
 }

@@ -7,12 +7,17 @@ use quote::quote;
 
 use super::docs::Docs;
 use super::ident;
+use crate::model::Listed;
 
-pub(super) fn strings(name: &str, docs: &Docs, values: &BTreeMap<String, String>) -> TokenStream {
+fn value_docs(value: &Listed, wire: &str) -> Docs {
+    Docs::of(&value.docs, "").and_text(&format!("`{wire}`")).deprecated(&value.deprecated)
+}
+
+pub(super) fn strings(name: &str, docs: &Docs, values: &BTreeMap<String, Listed>) -> TokenStream {
     let this = ident(name);
     let wires: Vec<_> = values.keys().collect();
-    let variants: Vec<_> = values.values().map(|name| ident(name)).collect();
-    let variant_docs = wires.iter().map(|wire| Docs::of("", &format!("`{wire:?}`")));
+    let variants: Vec<_> = values.values().map(|value| ident(&value.rust)).collect();
+    let variant_docs = values.iter().map(|(wire, value)| value_docs(value, &format!("{wire:?}")));
     quote! {
         #docs
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,12 +76,12 @@ pub(super) fn strings(name: &str, docs: &Docs, values: &BTreeMap<String, String>
     }
 }
 
-pub(super) fn codes(name: &str, docs: &Docs, values: &BTreeMap<i64, String>) -> TokenStream {
+pub(super) fn codes(name: &str, docs: &Docs, values: &BTreeMap<i64, Listed>) -> TokenStream {
     let this = ident(name);
     let codes: Vec<_> = values.keys().map(|code| Literal::i64_unsuffixed(*code)).collect();
-    let constants = values.values().map(|name| ident(name));
-    let constant_docs = values.keys().map(|code| Docs::of("", &format!("`{code}`")));
-    let names = values.values().map(|name| name.to_ascii_lowercase());
+    let constants = values.values().map(|value| ident(&value.rust));
+    let constant_docs = values.iter().map(|(code, value)| value_docs(value, &code.to_string()));
+    let names = values.values().map(|value| value.rust.to_ascii_lowercase());
     quote! {
         #docs
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ::serde::Serialize, ::serde::Deserialize)]

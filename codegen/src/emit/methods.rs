@@ -7,13 +7,12 @@ use super::docs::Docs;
 use super::ident;
 use super::shapes::rust_type;
 use crate::capabilities;
-use crate::error::Result;
-use crate::model::{CAPABILITIES, Contract, Direction, Method};
+use crate::model::{CAPABILITIES, Contract, Deprecation, Direction, Method};
 
 pub(super) fn docs(name: &str, method: &Method) -> Docs {
     let gate = method.capability.as_ref().map(|path| format!(", with the capability `{path}`"));
     let facts = format!("`{name}`, since `{}`{}.", method.since.name, gate.unwrap_or_default());
-    Docs::of(&method.docs, "").and_text(&facts)
+    Docs::of(&method.docs, "").and_text(&facts).deprecated(&method.deprecated)
 }
 
 /// The Rust type of each method's result, in the order of the methods.
@@ -26,6 +25,13 @@ fn optional(value: Option<TokenStream>) -> TokenStream {
     value.map_or(quote!(None), |value| quote!(Some(#value)))
 }
 
+fn removed_in(deprecation: &Option<Deprecation>) -> TokenStream {
+    match deprecation {
+        Some(Deprecation::RemovedIn(revision)) => quote!(Some(#revision)),
+        _ => quote!(None),
+    }
+}
+
 fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream) -> TokenStream {
     let (this, params, docs) = (ident(&method.rust), ident(&method.params), docs(name, method));
     let direction = ident(&format!("{:?}", method.direction));
@@ -36,6 +42,7 @@ fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream
     let idempotent_by = optional(method.idempotent_by.as_ref().map(|key| quote!(#key)));
     let errors = (method.errors.iter().filter_map(|name| contract.errors.get(name)))
         .map(|error| Literal::i64_unsuffixed(error.code));
+    let removed_in = removed_in(&method.deprecated);
     let servers = [
         (Direction::ToExecutor, quote!(ExecutorServes)),
         (Direction::ToHarness, quote!(HarnessServes)),
@@ -60,6 +67,7 @@ fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream
                 capability: #capability,
                 idempotent_by: #idempotent_by,
                 errors: &[#(#errors),*],
+                removed_in: #removed_in,
             };
         }
 
@@ -79,7 +87,8 @@ pub(super) fn markers(contract: &Contract, results: &[TokenStream]) -> TokenStre
     let protocols = contract.protocols().into_iter().map(|protocol| &protocol.name);
     let errors = contract.errors.iter().map(|(name, error)| {
         let (code, message) = (Literal::i64_unsuffixed(error.code), &error.message);
-        quote!(ErrorInfo { name: #name, code: #code, message: #message })
+        let removed_in = removed_in(&error.deprecated);
+        quote!(ErrorInfo { name: #name, code: #code, message: #message, removed_in: #removed_in })
     });
     quote! {
         /// The protocol versions, oldest first.
@@ -173,10 +182,12 @@ pub(super) fn message_enum(contract: &Contract, way: Direction) -> TokenStream {
     }
 }
 
-pub(super) fn descriptor(contract: &Contract) -> Result<TokenStream> {
-    let constants = capabilities::constants(contract)?;
-    let docs = constants.keys().map(|path| Docs::of("", &format!("`{path}`")));
-    let (paths, names) = (constants.keys(), constants.values().map(|name| ident(name)));
+pub(super) fn descriptor(contract: &Contract) -> TokenStream {
+    let constants = capabilities::constants(contract);
+    let docs = constants
+        .iter()
+        .map(|(path, it)| Docs::of("", &format!("`{path}`")).deprecated(&it.deprecated));
+    let (paths, names) = (constants.keys(), constants.values().map(|it| ident(&it.rust)));
     let mut all: Vec<_> =
         contract.methods.values().filter_map(|method| method.capability.as_ref()).collect();
     all.extend(constants.keys());
@@ -192,7 +203,7 @@ pub(super) fn descriptor(contract: &Contract) -> Result<TokenStream> {
             }
         }
     });
-    Ok(quote! {
+    quote! {
         impl Capability {
             #(#docs pub const #names: Self = Self(#paths);)*
             #granted_by
@@ -200,5 +211,5 @@ pub(super) fn descriptor(contract: &Contract) -> Result<TokenStream> {
 
         /// Every capability, sorted by path.
         pub const ALL: &[Capability] = &[#(Capability(#all)),*];
-    })
+    }
 }

@@ -6,16 +6,19 @@ mod methods;
 mod shapes;
 mod structs;
 mod stubs;
+mod support;
+mod tuples;
 mod unions;
 
 use std::collections::BTreeMap;
+use std::io::Write as _;
 
 use proc_macro2::{Literal, Span, TokenStream};
 use quote::quote;
 use serde_json::Value;
 
 use self::docs::Docs;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, printable};
 use crate::model::{Contract, Direction, Kind, TypeDef};
 use crate::output::Files;
 
@@ -34,7 +37,30 @@ fn literal(value: &Value) -> TokenStream {
     }
 }
 
-pub(crate) fn emit(contract: &Contract) -> Result<Files> {
+/// A contract as Rust, and what its user should know of it.
+#[derive(Debug)]
+pub(crate) struct Bindings {
+    pub(crate) files: Files,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Bindings {
+    pub(crate) fn new(contract: &Contract, digest: &str) -> Result<Self> {
+        let mut files = emit(contract)?;
+        files.add_digest(digest);
+        let notes =
+            contract.notes.iter().map(|(place, note)| printable(&format!("{place}: {note}")));
+        Ok(Self { files, notes: notes.collect() })
+    }
+
+    pub(crate) fn print_notes(&self) {
+        let mut stderr = std::io::stderr().lock();
+        // A reader that has left is no reason to fail.
+        let _ = self.notes.iter().try_for_each(|note| writeln!(stderr, "note: {note}"));
+    }
+}
+
+fn emit(contract: &Contract) -> Result<Files> {
     let mut files = Files::default();
     let mut modules = BTreeMap::<&str, TokenStream>::new();
     for (name, def) in &contract.types {
@@ -65,7 +91,7 @@ pub(crate) fn emit(contract: &Contract) -> Result<Files> {
     for (path, template, items) in [
         ("mod.rs", "", root(contract)),
         ("messages.rs", "", messages),
-        ("support.rs", include_str!("../../templates/support.rs"), quote!()),
+        ("support.rs", &*support::template(contract), quote!()),
         (
             "methods.rs",
             include_str!("../../templates/methods.rs"),
@@ -74,7 +100,7 @@ pub(crate) fn emit(contract: &Contract) -> Result<Files> {
         (
             "capability.rs",
             include_str!("../../templates/capability.rs"),
-            methods::descriptor(contract)?,
+            methods::descriptor(contract),
         ),
         ("stubs.rs", include_str!("../../templates/stubs.rs"), quote!(#(#ends)*)),
     ] {
@@ -90,7 +116,7 @@ fn root(contract: &Contract) -> TokenStream {
     // What a contract leaves unused, and what its names and sizes provoke, is no fault of the user's.
     let lints = quote! {
         #[rustfmt::skip]
-        #[allow(dead_code, unused_imports, unused_variables, unreachable_pub, non_camel_case_types)]
+        #[allow(dead_code, unused_imports, unused_variables, unreachable_pub, non_camel_case_types, deprecated)]
         #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
     };
     quote! {
@@ -112,12 +138,14 @@ fn root(contract: &Contract) -> TokenStream {
 
 fn type_def(contract: &Contract, name: &str, def: &TypeDef) -> TokenStream {
     let docs = Docs::of(&def.docs, &format!("The contract's `{}`.", def.label))
-        .with_rules(&def.rules, "it");
+        .with_rules(&def.rules, "it")
+        .deprecated(&def.deprecated);
     match &def.kind {
         Kind::Object(members) => structs::object(contract, name, &docs, members),
         Kind::Enum(values) => enums::strings(name, &docs, values),
         Kind::Codes(values) => enums::codes(name, &docs, values),
-        Kind::Union(union) => unions::union(name, &docs, union),
+        Kind::Union(union) => unions::union(contract, name, &docs, union),
+        Kind::Tuple { items, rest } => tuples::tuple(contract, name, &docs, items, rest.as_ref()),
         Kind::Alias(shape) => {
             let (name, docs, target) =
                 (ident(name), docs.with_shape(shape), shapes::rust_type(shape, &quote!(types)));

@@ -23,12 +23,17 @@ struct Field<'c> {
 }
 
 impl Field<'_> {
+    /// Whether the field holds a value, rather than an `Option` of one.
+    fn is_always_there(&self) -> bool {
+        self.member.required || self.member.gathers.is_some()
+    }
+
     fn stored(&self) -> TokenStream {
         let mut stored = self.plain.clone();
         if self.boxed {
             stored = quote!(::std::boxed::Box<#stored>);
         }
-        for wraps in [self.member.shape.nullable, !self.member.required] {
+        for wraps in [self.member.shape.nullable, !self.is_always_there()] {
             if wraps {
                 stored = quote!(::std::option::Option<#stored>);
             }
@@ -36,8 +41,13 @@ impl Field<'_> {
         stored
     }
 
-    fn serde(&self, contract: &Contract) -> TokenStream {
+    /// `owner` is the struct's name.
+    fn serde(&self, contract: &Contract, owner: &str) -> TokenStream {
         let Member { required, shape, .. } = self.member;
+        if self.member.gathers.is_some() {
+            let path = format!("support::gathered::<{owner}, {}, _, _>", holds_integers(shape));
+            return quote!(#[serde(flatten, deserialize_with = #path)]);
+        }
         let mut options = Vec::new();
         if self.name != self.wire {
             let wire = self.wire;
@@ -74,7 +84,7 @@ impl Field<'_> {
             (Form::String, ..) => (quote!(impl ::std::convert::Into<#plain>), quote!(#name.into())),
             _ => (plain.clone(), quote!(#name)),
         };
-        (taken, if self.member.required { value } else { quote!(Some(#value)) })
+        (taken, if self.is_always_there() { value } else { quote!(Some(#value)) })
     }
 
     fn initializer(&self) -> TokenStream {
@@ -82,14 +92,30 @@ impl Field<'_> {
         match self.member.required {
             true if *name == value.to_string() => quote!(#name),
             true => quote!(#name: #value),
+            false if self.is_always_there() => quote!(#name: ::std::default::Default::default()),
             false => quote!(#name: None),
         }
+    }
+
+    fn docs(&self) -> Docs {
+        let Member { docs, shape, gathers, placeholder, deprecated, .. } = self.member;
+        let mut docs = match gathers {
+            Some(_) => {
+                Docs::of(docs, "").and_text(&format!("The members `{}`, by name.", self.wire))
+            }
+            None => Docs::of(docs, &format!("The member `{}`.", self.wire)),
+        };
+        if let Some(value) = placeholder {
+            docs =
+                docs.and_text(&format!("From a peer that leaves it out, it reads as `{value}`."));
+        }
+        docs.with_shape(shape).deprecated(deprecated)
     }
 
     fn setter(&self) -> TokenStream {
         let (name, (taken, value)) = (&self.name, self.argument());
         let setter = format_ident!("with_{}", names::stem(&self.member.rust));
-        let docs = Docs::of("", &format!("Sets `{name}`."));
+        let docs = Docs::of("", &format!("Sets `{name}`.")).deprecated(&self.member.deprecated);
         quote! {
             #docs
             #[must_use]
@@ -103,7 +129,7 @@ impl Field<'_> {
     fn shown(&self) -> TokenStream {
         let (wire, name) = (self.wire, &self.name);
         let how = if holds_free_json(&self.member.shape) { quote!(json) } else { quote!(typed) };
-        let value = if self.member.required {
+        let value = if self.is_always_there() {
             quote!(Some(&self.#name))
         } else {
             quote!(self.#name.as_ref())
@@ -127,18 +153,10 @@ fn takes_null(shape: &Shape) -> bool {
 
 /// Whether `[]` or `{}` is a value of it.
 fn has_empty_value(contract: &Contract, shape: &Shape) -> bool {
-    match shape.name().and_then(|name| contract.types.get(name)).map(|def| &def.kind) {
+    match contract.kind(shape) {
         Some(Kind::Object(members)) => members.values().all(|member| !member.required),
         _ => matches!(shape.form, Form::Array(_) | Form::Map(_)),
     }
-}
-
-/// An object that may be absent is boxed. That keeps its owner small, and lets a later revision
-/// close a cycle through it without changing any field's type.
-fn is_boxed(contract: &Contract, member: &Member) -> bool {
-    let def = member.shape.name().and_then(|name| contract.types.get(name));
-    (!member.required || member.shape.nullable)
-        && def.is_some_and(|def| matches!(def.kind, Kind::Object(_) | Kind::Union(_)))
 }
 
 pub(super) fn object<'c>(
@@ -152,16 +170,10 @@ pub(super) fn object<'c>(
     let this = ident(name);
     let field = |(wire, member): (&'c String, &'c Member)| {
         let (name, plain) = (ident(&member.rust), plain_type(&member.shape.form, &quote!(types)));
-        Field { wire, member, name, plain, boxed: is_boxed(contract, member) }
+        Field { wire, member, name, plain, boxed: member.is_boxed(contract) }
     };
     let fields: Vec<_> = free.into_iter().map(field).collect();
-    let declared = fields.iter().map(|field| {
-        let Field { wire, member, name, .. } = field;
-        let docs =
-            Docs::of(&member.docs, &format!("The member `{wire}`.")).with_shape(&member.shape);
-        let (serde, stored) = (field.serde(contract), field.stored());
-        quote!(#docs #serde pub #name: #stored)
-    });
+    let prefix = members.values().find_map(|member| member.gathers.as_ref());
 
     // Constants come first, so that a reader meets a union's tag before the rest.
     let fixed_wires = fixed.iter().map(|(wire, _)| wire);
@@ -177,18 +189,65 @@ pub(super) fn object<'c>(
     let initializers = fields.iter().map(Field::initializer);
     let setters = fields.iter().filter(|field| !field.member.required).map(Field::setter);
     let shown = fields.iter().map(Field::shown);
-    let default = required.is_empty().then(|| quote!(, Default));
+    let has_a_default = |member: &Member| {
+        member.placeholder.is_some() && (member.shape.nullable || member.shape.name().is_none())
+    };
+    let default =
+        required.iter().all(|field| has_a_default(field.member)).then(|| quote!(, Default));
     let by_name = by_wire_name();
+    let ungathered = prefix.map(|_| format!("support::ungathered::<{name}, _>")).into_iter();
+    let prefix = prefix.into_iter();
+
+    // Each field as its docs, its serde attribute, and itself.
+    let fixed_fields =
+        (fixed_wires.zip(&fixed_names).zip(&numbers)).map(|((wire, name), number)| {
+            (
+                quote!(),
+                quote!(#[serde(rename = #wire)]),
+                quote!(#name: support::Fixed<#this, #number>),
+            )
+        });
+    let free_fields = fields.iter().map(|field| {
+        let (docs, field_name, stored) = (field.docs(), &field.name, field.stored());
+        (quote!(#docs), field.serde(contract, name), quote!(pub #field_name: #stored))
+    });
+    let unknown = quote!(#[serde(flatten #(, deserialize_with = #ungathered)*)]);
+    let unknown = (quote!(), unknown, quote!(__unknown: support::Members));
+    let declared: Vec<_> = fixed_fields.chain(free_fields).chain([unknown]).collect();
+    let has_placeholders = members.values().any(|member| member.placeholder.is_some());
+    let (definition, absent) = if has_placeholders {
+        let fields = declared.iter().map(|(docs, _, field)| quote!(#docs #field));
+        let wire_fields = declared.iter().map(|(_, serde, field)| quote!(#serde #field));
+        let wire_form = wire_form(name, members, &quote!(#(#wire_fields,)*));
+        let definition = quote! {
+            #[derive(Clone, PartialEq #default)]
+            #[non_exhaustive]
+            pub struct #this {
+                #(#fields,)*
+                __absent: support::Members,
+            }
+
+            #wire_form
+        };
+        (definition, quote!(__absent: support::Members::new(),))
+    } else {
+        let fields = declared.iter().map(|(docs, serde, field)| quote!(#docs #serde #field));
+        let definition = quote! {
+            #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize #default)]
+            #[non_exhaustive]
+            pub struct #this {
+                #(#fields,)*
+            }
+        };
+        (definition, quote!())
+    };
     quote! {
         #docs
-        #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize #default)]
-        #[non_exhaustive]
-        pub struct #this {
-            #(#[serde(rename = #fixed_wires)] #fixed_names: support::Fixed<#this, #numbers>,)*
-            #(#declared,)*
-            #[serde(flatten)]
-            __unknown: support::Members,
-        }
+        #definition
+
+        #(impl support::Gathers for #this {
+            const PREFIX: &'static str = #prefix;
+        })*
 
         impl #this {
             /// Takes the required members, in the order of their wire names.
@@ -198,6 +257,7 @@ pub(super) fn object<'c>(
                     #(#fixed_names: support::Fixed::default(),)*
                     #(#initializers,)*
                     __unknown: support::Members::new(),
+                    #absent
                 }
             }
 
@@ -214,6 +274,39 @@ pub(super) fn object<'c>(
                 support::Shown(f.debug_struct(#name)) #(#shown)* .finish(&self.__unknown)
             }
         }
+    }
+}
+
+/// Reading and writing, for a struct that needs members which a newer peer leaves out. They are
+/// filled in, and left out again unless they have changed.
+fn wire_form(name: &str, members: &BTreeMap<String, Member>, fields: &TokenStream) -> TokenStream {
+    let this = ident(name);
+    let placeholders = members.iter().filter_map(|(wire, member)| {
+        member.placeholder.as_ref().map(ToString::to_string).map(|json| quote!((#wire, #json)))
+    });
+    quote! {
+        const _: () = {
+            #[derive(::serde::Serialize, ::serde::Deserialize)]
+            #[serde(remote = #name)]
+            struct __Wire {
+                #fields
+                #[serde(skip)]
+                __absent: support::Members,
+            }
+
+            impl ::serde::Serialize for #this {
+                fn serialize<S_: ::serde::Serializer>(&self, output: S_) -> ::std::result::Result<S_::Ok, S_::Error> {
+                    support::leave_out(__Wire::serialize(self, ::serde_json::value::Serializer), &self.__absent, output)
+                }
+            }
+
+            impl<'de> ::serde::Deserialize<'de> for #this {
+                fn deserialize<D_: ::serde::Deserializer<'de>>(input: D_) -> ::std::result::Result<Self, D_::Error> {
+                    let (whole, __absent) = support::fill_in(input, &[#(#placeholders),*])?;
+                    __Wire::deserialize(whole).map(|read| Self { __absent, ..read }).map_err(::serde::de::Error::custom)
+                }
+            }
+        };
     }
 }
 
@@ -236,7 +329,7 @@ pub(super) fn by_wire_name() -> TokenStream {
     }
 }
 
-fn constant(value: &Value) -> TokenStream {
+pub(super) fn constant(value: &Value) -> TokenStream {
     let literal = super::literal(value);
     match value {
         Value::String(_) => quote!(support::Constant::Text(#literal)),

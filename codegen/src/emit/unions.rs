@@ -1,13 +1,16 @@
-//! Unions, chosen by a tag, by the JSON type, or by another param.
+//! Unions, chosen by a tag, by the JSON type, by the best fit, or by another param.
+
+use std::collections::BTreeMap;
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
+use serde_json::Value;
 
 use super::docs::Docs;
 use super::shapes::rust_type;
-use super::structs::{by_wire_name, holds_free_json, holds_integers};
+use super::structs::{by_wire_name, constant, holds_free_json, holds_integers};
 use super::{ident, literal};
-use crate::model::{Choice, Union};
+use crate::model::{Choice, Contract, Kind, Member, Union, can_be_a_tag};
 use crate::names;
 
 struct Parts<'c> {
@@ -17,20 +20,26 @@ struct Parts<'c> {
     tags: Vec<TokenStream>,
 }
 
-pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> TokenStream {
+pub(super) fn union(contract: &Contract, name: &str, docs: &Docs, union: &Union) -> TokenStream {
     let this = ident(name);
     let variants: Vec<_> = union.variants.keys().map(|name| ident(name)).collect();
+
+    let mut sharing = BTreeMap::from([(quote!(types::#this).to_string(), 1)]);
+    for variant in union.variants.values() {
+        *sharing.entry(rust_type(&variant.shape, &quote!(types)).to_string()).or_insert(0) += 1;
+    }
 
     let (mut declared, mut shown, mut conversions) = (Vec::new(), Vec::new(), Vec::new());
     for (label, variant) in &union.variants {
         let (name, plain) = (ident(label), rust_type(&variant.shape, &quote!(types)));
         let about = match &union.choice {
             Choice::JsonKind => format!("A JSON {}.", label.to_lowercase()),
+            Choice::BestFit => format!("What fits `{label}` best."),
             Choice::Tag(by) | Choice::Sibling { by, .. } => {
                 format!("Where `{by}` is `{}`.", variant.tag)
             }
         };
-        let docs = Docs::of("", &about).with_shape(&variant.shape);
+        let docs = Docs::of("", &about).with_shape(&variant.shape).deprecated(&variant.deprecated);
         let (stored, value) = match variant.boxed {
             true => (quote!(::std::boxed::Box<#plain>), quote!(::std::boxed::Box::new(value))),
             false => (plain.clone(), quote!(value)),
@@ -43,7 +52,9 @@ pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> TokenStream {
         };
         shown.push(quote!(Self::#name(value) => f.debug_tuple(#label).field(#masked).finish()));
         // A discriminator may map two values to one type, so it gets no conversions.
-        if !matches!(union.choice, Choice::Sibling { .. }) {
+        if !matches!(union.choice, Choice::Sibling { .. })
+            && sharing.get(&plain.to_string()) == Some(&1)
+        {
             conversions.push(quote! {
                 impl ::std::convert::From<#plain> for #this {
                     fn from(value: #plain) -> Self {
@@ -53,7 +64,7 @@ pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> TokenStream {
             });
         }
     }
-    if union.choice != Choice::JsonKind {
+    if matches!(union.choice, Choice::Tag(_) | Choice::Sibling { .. }) {
         declared.push(quote!(
             #[doc(hidden)]
             #[non_exhaustive]
@@ -67,6 +78,7 @@ pub(super) fn union(name: &str, docs: &Docs, union: &Union) -> TokenStream {
     let reading = match &union.choice {
         Choice::Tag(member) => parts.tagged(member),
         Choice::JsonKind => parts.by_json_kind(),
+        Choice::BestFit => parts.by_best_fit(contract),
         Choice::Sibling { owner, by, of } => parts.exact(owner, by, of),
     };
     quote! {
@@ -178,8 +190,10 @@ impl Parts<'_> {
     fn by_json_kind(&self) -> TokenStream {
         let variants = &self.variants;
         let kinds: Vec<_> = self.union.variants.keys().map(|kind| kind.to_lowercase()).collect();
+        // Alone, the integer variant also takes `1.0`.
+        let integer = if kinds.iter().any(|kind| kind == "number") { "i64" } else { "number" };
         let tests =
-            kinds.iter().map(|kind| format_ident!("is_{}", kind.replace("integer", "number")));
+            kinds.iter().map(|kind| format_ident!("is_{}", kind.replace("integer", integer)));
         let values =
             self.union.variants.values().map(|variant| match holds_integers(&variant.shape) {
                 true => quote!(support::whole(value)),
@@ -191,6 +205,27 @@ impl Parts<'_> {
             #(if value.#tests() { support::convert(#values).map(Self::#variants) } else)*
             { Err(::serde::de::Error::custom(#expected)) }
         })
+    }
+
+    fn by_best_fit(&self, contract: &Contract) -> TokenStream {
+        let candidates = self.union.variants.values().zip(&self.variants).map(|(variant, name)| {
+            let members = match contract.kind(&variant.shape) {
+                Some(Kind::Object(members)) => Some(members),
+                _ => None,
+            };
+            let members = members.into_iter().flatten().map(|(wire, member)| {
+                let required = member.required && member.placeholder.is_none();
+                let listed = listed_values(contract, member);
+                let listed = listed.iter().filter(|value| can_be_a_tag(value)).map(constant);
+                quote!((#wire, #required, &[#(#listed),*]))
+            });
+            let read = match holds_integers(&variant.shape) {
+                true => quote!(support::convert(support::whole(value.clone()))),
+                false => quote!(::serde::Deserialize::deserialize(value)),
+            };
+            quote!(support::Candidate { members: &[#(#members),*], read: |value| #read.map(Self::#name) })
+        });
+        self.deserialize(&quote!(support::best_fit(input, &[#(#candidates),*])))
     }
 
     fn exact(&self, owner: &str, by: &str, of: &str) -> TokenStream {
@@ -211,5 +246,19 @@ impl Parts<'_> {
                 }
             }
         }
+    }
+}
+
+/// The values that the contract lists for `member`. None means any.
+fn listed_values(contract: &Contract, member: &Member) -> Vec<Value> {
+    let rules = &member.shape.rules;
+    match (contract.kind(&member.shape), rules.get("const"), rules.get("enum")) {
+        _ if member.shape.nullable => Vec::new(),
+        (_, Some(value), _) => vec![value.clone()],
+        (_, _, Some(Value::Array(values))) => values.clone(),
+        (Some(Kind::Enum(values)), ..) => {
+            values.keys().map(|value| value.as_str().into()).collect()
+        }
+        _ => Vec::new(),
     }
 }

@@ -5,7 +5,6 @@ mod lines;
 mod parse;
 
 use std::collections::BTreeMap;
-use std::fmt::Write as _;
 use std::fs;
 use std::io::Read as _;
 use std::path::Path;
@@ -14,7 +13,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use self::lines::Lines;
-pub(crate) use self::parse::{MAX_DEPTH, parse};
+pub(crate) use self::parse::MAX_DEPTH;
+use self::parse::parse;
 use crate::error::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -24,12 +24,16 @@ const SCHEMAS: &str = "schemas";
 pub(crate) struct Document {
     /// The path as the user would type it.
     pub(crate) shown: Arc<str>,
+    /// The path in the work tree, which is `shown` unless it is read from git.
+    pub(crate) file: String,
+    /// The path from the root of the git repository around it, if there is one.
+    pub(crate) from_root: Option<String>,
     pub(crate) text: String,
     pub(crate) root: Value,
 }
 
 impl Document {
-    fn new(shown: String, bytes: Vec<u8>) -> Result<Self> {
+    pub(crate) fn new(shown: String, bytes: Vec<u8>) -> Result<Self> {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(too_large(&shown));
         }
@@ -37,8 +41,21 @@ impl Document {
             Error::new(&shown, format!("the file is not UTF-8: {error}"), "save it as UTF-8")
         })?;
         let text = text.trim_start_matches('\u{feff}').to_owned();
-        let root = parse(&shown, &text)?;
-        Ok(Self { shown: shown.into(), text, root })
+        let mut root = parse(&shown, &text)?;
+        // Another crate of a build can turn on serde_json's `preserve_order`.
+        root.sort_all_objects();
+        Ok(Self { text, ..Self::holding(shown, root) })
+    }
+
+    /// A document that is no file.
+    pub(crate) fn holding(shown: String, root: Value) -> Self {
+        Self {
+            shown: shown.as_str().into(),
+            file: shown,
+            from_root: None,
+            text: String::new(),
+            root,
+        }
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self> {
@@ -46,7 +63,17 @@ impl Document {
         fs::File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| Error::io(path, &error))?;
-        Self::new(path.display().to_string(), bytes)
+        let document = Self::new(path.display().to_string(), bytes)?;
+        Ok(Self { from_root: git::path_from_root(path), ..document })
+    }
+
+    /// Its FNV-1a hash and `path`, as a line that a build script can check with no dependency.
+    pub(crate) fn digest(&self, path: &str) -> String {
+        let bytes = self.text.bytes().filter(|byte| *byte != b'\r');
+        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+        });
+        format!("{hash:016x} {path}\n")
     }
 }
 
@@ -59,6 +86,8 @@ fn too_large(shown: &str) -> Error {
 pub(crate) struct Sources {
     pub(crate) catalog: String,
     pub(crate) documents: BTreeMap<String, Document>,
+    /// The files that are not sound. They are reported with the faults of the others.
+    pub(crate) unreadable: BTreeMap<String, Error>,
 }
 
 impl Sources {
@@ -74,7 +103,7 @@ impl Sources {
                 if path == SCHEMAS || entry.file_type().map_err(failed)?.is_dir() {
                     pending.extend(in_schemas(&path).then(|| format!("{path}/")));
                 } else if belongs(&path) {
-                    documents.insert(path, Document::read(&entry.path())?);
+                    documents.insert(path, Document::read(&entry.path()));
                 }
             }
         }
@@ -91,10 +120,17 @@ impl Sources {
         }
     }
 
-    fn new(shown: &str, documents: BTreeMap<String, Document>) -> Result<Self> {
-        let catalogs: Vec<_> = documents.keys().filter(|path| !in_schemas(path)).collect();
-        match catalogs[..] {
-            [catalog] => Ok(Self { catalog: catalog.clone(), documents }),
+    pub(crate) fn new(shown: &str, files: BTreeMap<String, Result<Document>>) -> Result<Self> {
+        let catalogs: Vec<_> = files.keys().filter(|path| !in_schemas(path)).cloned().collect();
+        let (mut documents, mut unreadable) = (BTreeMap::new(), BTreeMap::new());
+        for (path, file) in files {
+            match file {
+                Ok(document) => drop(documents.insert(path, document)),
+                Err(error) => drop(unreadable.insert(path, error)),
+            }
+        }
+        match &catalogs[..] {
+            [catalog] => Ok(Self { catalog: catalog.clone(), documents, unreadable }),
             [] => Err(Error::new(
                 shown,
                 format!("there is no {CATALOG_STEM}.yaml"),
@@ -108,17 +144,8 @@ impl Sources {
         }
     }
 
-    /// A line per file with its FNV-1a hash, which a build script can check with no dependency.
     pub(crate) fn digest(&self) -> String {
-        let mut digest = String::new();
-        for (path, document) in &self.documents {
-            let bytes = document.text.bytes().filter(|byte| *byte != b'\r');
-            let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-                (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-            });
-            let _ = writeln!(digest, "{hash:016x} {path}");
-        }
-        digest
+        self.documents.iter().map(|(path, document)| document.digest(path)).collect()
     }
 }
 
@@ -131,4 +158,18 @@ fn belongs(path: &str) -> bool {
     path.rsplit_once('.').is_some_and(|(stem, extension)| {
         matches!(extension, "json" | "yaml" | "yml") && (stem == CATALOG_STEM || in_schemas(path))
     })
+}
+
+/// The path that `relative` has when it stands in the document at `path`.
+pub(crate) fn beside(path: &str, relative: &str) -> String {
+    let mut steps: Vec<_> = path.split('/').collect();
+    steps.pop();
+    for step in relative.split('/') {
+        match step {
+            "." => {}
+            ".." if steps.last().is_some_and(|last| *last != "..") => drop(steps.pop()),
+            step => steps.push(step),
+        }
+    }
+    steps.join("/")
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::Lowering;
+use super::lowering::Lowering;
+use super::merged::{Declarations, Declared};
 use super::node::{Node, RUST_NAME};
-use super::objects::{Declarations, Declared};
 use super::refs::Naming;
 use super::rules::canonical;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{
-    Choice, Contract, Direction, ErrorDef, Kind, Method, Protocol, Rules, Shape, Union, Variant,
+    Choice, Direction, ErrorDef, Kind, Method, Protocol, Rules, Shape, Union, Variant,
 };
-use crate::names::{self, Scope};
+use crate::names;
 
 const DISCRIMINATOR: &str = "x-bma-params-discriminator";
 const PARAMS_TYPE: &str = "x-bma-params-type";
@@ -40,109 +40,128 @@ const RESERVED: [&str; 9] = [
     "Request",
 ];
 
+/// The Rust names of a params type and of its discriminator's union.
+type ParamsNames = (String, Option<String>);
 /// The wire facts of each params type, to compare the methods that share one.
-type SharedParams = BTreeMap<String, Value>;
+type SharedParams = BTreeMap<String, (Value, ParamsNames)>;
 
-fn naming(rust: String, label: String) -> Naming {
-    Naming { rust, label, module: "params".to_owned(), inline: true }
+fn direction(method: &Node<'_>) -> Result<Direction> {
+    let stated = method.need("x-bma-direction")?;
+    let known = Direction::ALL.into_iter().find(|known| stated.value == known.as_str());
+    known.ok_or_else(|| stated.unexpected(&Direction::ALL.map(Direction::as_str).join(" or ")))
+}
+
+fn since(method: &Node<'_>) -> Result<Protocol> {
+    let stated = method.need("x-bma-since")?;
+    Protocol::parse(stated.text()?)
+        .ok_or_else(|| stated.unexpected("a protocol name that ends like `v1` or `v1.1`"))
 }
 
 impl<'a> Lowering<'a> {
-    /// The contract without its types, which are still being collected.
-    pub(super) fn catalog(&mut self, path: &str) -> Result<Contract> {
-        let root =
-            self.index.root(path).ok_or_else(|| Error::new(path, "it is missing", "add it"))?;
-        let version = root.need("info")?.need("version")?.text()?.to_owned();
-        let mut contract = Contract { version, ..Contract::default() };
-        for (name, error) in
-            root.get("components").map_or(Ok(Vec::new()), |all| all.entries("errors"))?
-        {
-            contract.errors.insert(name.to_owned(), self.error(name, &error)?);
+    pub(super) fn catalog(&mut self, root: &Node<'a>) {
+        let version = root.need("info").and_then(|info| info.need("version")?.text());
+        self.contract.version = self.faults.note(version).unwrap_or_default().to_owned();
+        let errors = root.get("components").map(|all| all.entries("errors"));
+        for (name, error) in errors.and_then(|it| self.faults.note(it)).unwrap_or_default() {
+            self.error(name, &error);
         }
 
-        root.need("methods")?;
         let mut entries = BTreeMap::new();
-        for entry in root.items("methods")? {
-            let entry = self.index.entry(entry)?;
-            let name = entry.need("name")?.text()?;
+        let listed = root.need("methods").and_then(|_| root.items("methods"));
+        for entry in self.faults.note(listed).unwrap_or_default() {
+            let named = self.index.entry(entry).and_then(|it| Ok((it.need("name")?.text()?, it)));
+            let Some((name, entry)) = self.faults.note(named) else { continue };
             if let Some(first) = entries.insert(name, entry.clone()) {
                 let problem = format!("the method `{name}` is also at {}", first.place.pointer);
-                return Err(entry.place.error(problem, "keep one of them"));
+                self.faults.add(entry.place.error(problem, "keep one of them"));
             }
         }
-        let (mut scope, mut shared) = (Scope::default(), SharedParams::new());
-        for name in RESERVED {
-            scope.claim(name, "an item of the bindings", &root.place, RUST_NAME)?;
-        }
+        let mut shared = SharedParams::new();
+        let mut taken =
+            BTreeMap::from(RESERVED.map(|it| (it.to_owned(), "an item of the bindings")));
         for (name, entry) in entries {
-            let method = self.method(name, &entry, &mut shared, &mut contract.errors)?;
-            scope.claim(&method.rust, name, &entry.place, RUST_NAME)?;
-            scope.claim(&names::snake(&method.rust), name, &entry.place, RUST_NAME)?;
-            contract.methods.insert(name.to_owned(), method);
+            let Some(method) = self.method(name, &entry, &mut shared) else { continue };
+            let spellings = [method.rust.clone(), names::snake(&method.rust)];
+            if let Some(other) = spellings.into_iter().find_map(|rust| taken.insert(rust, name)) {
+                self.faults.add(entry.place.error(
+                    format!("`{name}` and `{other}` would both be named `{}` in Rust", method.rust),
+                    format!("give the newer one another name with `{RUST_NAME}`"),
+                ));
+            }
+            self.contract.methods.insert(name.to_owned(), method);
         }
-        Ok(contract)
     }
 
-    fn error(&mut self, name: &str, node: &Node<'a>) -> Result<ErrorDef> {
-        let code = node.need("code")?;
-        let data = naming(format!("{}Data", names::pascal(name)), format!("{name}.data"));
+    fn checked_shape(&mut self, schema: &Node<'a>, naming: &Naming) -> Shape {
+        self.validate(schema);
+        self.shape(schema, naming)
+    }
+
+    fn error(&mut self, name: &str, node: &Node<'a>) -> Option<()> {
+        let code = node.need("code");
+        let code = code.and_then(|it| it.value.as_i64().ok_or_else(|| it.unexpected("an integer")));
+        let code = self.faults.note(code);
+        let message = self.faults.note(node.need("message").and_then(|message| message.text()));
+        let naming =
+            Naming::in_catalog(format!("{}Data", names::pascal(name)), format!("{name}.data"));
         // OpenRPC allows any value as `data`; this format puts a schema there.
-        let schema = node.get("data").filter(Node::gives_a_form);
-        Ok(ErrorDef {
+        let data = node.get("data").filter(Node::gives_a_form);
+        let error = ErrorDef {
             place: node.place.clone(),
-            code: code.value.as_i64().ok_or_else(|| code.unexpected("an integer"))?,
-            message: node.need("message")?.text()?.to_owned(),
-            data: schema.map(|schema| self.shape(&schema, &data)).transpose()?,
-        })
+            deprecated: node.deprecation(),
+            data: data.map(|schema| self.checked_shape(&schema, &naming)),
+            code: code?,
+            message: message?.to_owned(),
+        };
+        self.contract.errors.insert(name.to_owned(), error);
+        Some(())
     }
 
-    fn method(
-        &mut self,
-        name: &str,
-        node: &Node<'a>,
-        shared: &mut SharedParams,
-        errors: &mut BTreeMap<String, ErrorDef>,
-    ) -> Result<Method> {
-        let rust = names::pascal(node.naming(name)?);
-        let direction = node.need("x-bma-direction")?;
-        let since = node.need("x-bma-since")?;
-        let (params, exact) = self.params(name, &rust, node, shared)?;
-        let owned = |key| node.text_at(key).map(|text| text.map(str::to_owned));
-        let mut method = Method {
+    /// Nothing if the method has faults, all of which are noted first.
+    fn method(&mut self, name: &str, node: &Node<'a>, shared: &mut SharedParams) -> Option<Method> {
+        let [_, channel, capability, idempotent_by] =
+            [RUST_NAME, "x-bma-channel", "x-bma-capability", "x-bma-idempotent-by"]
+                .map(|key| self.faults.note(node.text_at(key)).flatten().map(str::to_owned));
+        let rust = names::pascal(node.naming(name));
+        let (direction, since) = (self.faults.note(direction(node)), self.faults.note(since(node)));
+        let params = self.params(name, &rust, node, shared);
+        let result = self.result(name, &rust, node);
+        let (params, result) = (self.faults.note(params), self.faults.note(result));
+        let listed = self.faults.note(node.items("errors")).unwrap_or_default();
+        let errors = listed.into_iter().filter_map(|it| self.listed_error(name, it)).collect();
+        let (params, exact) = params?;
+        Some(Method {
             docs: node.docs(),
             place: node.place.clone(),
-            direction: (Direction::ALL.into_iter().find(|known| direction.value == known.as_str()))
-                .ok_or_else(|| {
-                    direction.unexpected(&Direction::ALL.map(Direction::as_str).join(" or "))
-                })?,
-            channel: owned("x-bma-channel")?,
-            since: Protocol::parse(since.text()?)
-                .ok_or_else(|| since.unexpected("a protocol name that ends like `v1` or `v1.1`"))?,
-            capability: owned("x-bma-capability")?,
-            idempotent_by: owned("x-bma-idempotent-by")?,
-            result: self.result(name, &rust, node)?,
-            errors: Default::default(),
+            deprecated: node.deprecation(),
+            direction: direction?,
+            since: since?,
+            result: result?,
             rules: (node.value.as_object().into_iter().flatten())
                 .filter(|(key, _)| key.starts_with("x-bma-") && !KNOWN_KEYS.contains(&key.as_str()))
                 .map(|(key, value)| (key.clone(), value.clone()))
                 .collect(),
             rust,
+            channel,
+            capability,
+            idempotent_by,
             params,
             exact,
+            errors,
+        })
+    }
+
+    /// The name of an error that `method` lists.
+    fn listed_error(&mut self, method: &str, listed: Node<'a>) -> Option<String> {
+        let error = self.faults.note(self.index.entry(listed))?;
+        let name = match error.place.pointer.strip_prefix("/components/errors/") {
+            Some(name) => name.replace("~1", "/").replace("~0", "~"),
+            None => format!("{method}.{}", error.value["code"]),
         };
-        for listed in node.items("errors")? {
-            let error = self.index.entry(listed)?;
-            let shared_name = error.place.pointer.strip_prefix("/components/errors/");
-            let name = match shared_name {
-                Some(name) => name.replace("~1", "/").replace("~0", "~"),
-                None => format!("{name}.{}", error.need("code")?.value),
-            };
-            if !errors.contains_key(&name) {
-                errors.insert(name.clone(), self.error(&name, &error)?);
-            }
-            method.errors.insert(name);
+        if !self.contract.errors.contains_key(&name) {
+            self.error(&name, &error)?;
         }
-        Ok(method)
+        Some(name)
     }
 
     fn result(&mut self, name: &str, rust: &str, node: &Node<'a>) -> Result<Option<Shape>> {
@@ -151,110 +170,108 @@ impl<'a> Lowering<'a> {
             "notification" => Ok(None),
             "request" => {
                 let schema = self.index.entry(node.need("result")?)?.need("schema")?;
-                let naming =
-                    naming(format!("{}Result", names::stem(rust)), format!("{name}.result"));
-                self.shape(&schema, &naming).map(Some)
+                let rust = format!("{}Result", names::stem(rust));
+                let naming = Naming::in_catalog(rust, format!("{name}.result"));
+                Ok(Some(self.checked_shape(&schema, &naming)))
             }
             _ => Err(kind.unexpected("request or notification")),
         }
     }
 
-    /// Defines the params type and the discriminator's union, and gives their names.
+    fn param(&mut self, listed: Node<'a>) -> Result<(&'a str, Declared<'a>)> {
+        let entry = self.index.entry(listed)?;
+        let schema = entry.need("schema")?;
+        self.validate(&schema);
+        self.faults.note(entry.text_at(RUST_NAME));
+        let required = match entry.get("required") {
+            Some(flag) => flag.value.as_bool().ok_or_else(|| flag.unexpected("true or false"))?,
+            None => false,
+        };
+        let name = entry.need("name")?.text()?;
+        Ok((name, Declared { schemas: vec![schema], entry, owner: None, required }))
+    }
+
+    /// Defines the params type and the discriminator's union.
     fn params(
         &mut self,
         method: &str,
         rust: &str,
         node: &Node<'a>,
         shared: &mut SharedParams,
-    ) -> Result<(String, Option<String>)> {
+    ) -> Result<ParamsNames> {
         if let Some(structure) = node.get("paramStructure").filter(|it| it.value == "by-position") {
-            return Err(structure.unexpected("by-name"));
+            self.faults.add(structure.unexpected("by-name"));
         }
-        let owner = match node.text_at(PARAMS_TYPE)? {
-            Some(chosen) => naming(names::pascal(chosen), chosen.to_owned()),
-            None => naming(format!("{}Params", names::stem(rust)), format!("{method}.params")),
-        };
         let (mut declarations, mut facts) = (Declarations::new(), Map::new());
-        for entry in node.items("params")? {
-            let entry = self.index.entry(entry)?;
-            let (name, schema) = (entry.need("name")?.text()?, entry.need("schema")?);
-            let required = match entry.get("required") {
-                Some(flag) => {
-                    flag.value.as_bool().ok_or_else(|| flag.unexpected("true or false"))?
-                }
-                None => false,
-            };
-            let fact = Value::Array(vec![required.into(), canonical(self.index, &schema)?]);
-            if facts.insert(name.to_owned(), fact).is_some() {
+        for listed in node.items("params")? {
+            let param = self.param(listed);
+            let Some((name, param)) = self.faults.note(param) else { continue };
+            let schemas = param.schemas.iter().map(|schema| canonical(self.index, schema));
+            if facts
+                .insert(name.to_owned(), schemas.chain([param.required.into()]).collect())
+                .is_some()
+            {
                 let problem = format!("`{method}` has the param `{name}` twice");
-                return Err(entry.place.error(problem, "keep one of them"));
+                self.faults.add(param.entry.place.error(problem, "keep one of them"));
             }
-            declarations.insert(
-                name,
-                Declared { schema: Some(schema), entry, owner: owner.clone(), required },
-            );
+            declarations.insert(name, param);
         }
-        let discriminator = node.get(DISCRIMINATOR);
-        let facts = Value::Array(vec![
-            facts.into(),
-            discriminator.as_ref().map(|it| it.value.clone()).into(),
-        ]);
-        let exact = discriminator.as_ref().map(|it| exact_naming(it, &owner)).transpose()?;
-        let names = (owner.rust.clone(), exact.as_ref().map(|exact| exact.rust.clone()));
-        match shared.insert(owner.rust.clone(), facts.clone()) {
-            Some(earlier) if earlier == facts => return Ok(names),
+        let (wanted, label) = match node.text_at(PARAMS_TYPE)? {
+            Some(chosen) => (names::pascal(chosen), chosen.to_owned()),
+            None => (format!("{}Params", names::stem(rust)), format!("{method}.params")),
+        };
+        let facts = Value::Array(vec![facts.into(), node.value[DISCRIMINATOR].clone()]);
+        match shared.get(&wanted) {
+            Some((earlier, names)) if *earlier == facts => return Ok(names.clone()),
             Some(_) => {
                 return Err(node.place.error(
-                    format!(
-                        "`{method}` shares `{}` with a method that has other params",
-                        owner.rust
-                    ),
+                    format!("`{method}` shares `{wanted}` with a method that has other params"),
                     format!("make the params alike, or choose another `{PARAMS_TYPE}`"),
                 ));
             }
             None => {}
         }
-        if let Some((discriminator, exact)) = discriminator.zip(exact) {
-            self.exact(&discriminator, exact, &owner, &declarations)?;
-        }
-        self.claim(&owner.rust, &node.place)?;
-        let kind = self.members(declarations)?;
-        let home = Node { value: &Value::Null, ..node.clone() };
-        self.define(owner, &home, kind, Rules::new());
+        let (owner, _) = self.claim(&Naming::in_catalog(wanted.clone(), label), &node.place);
+        let exact = node.get(DISCRIMINATOR).map(|it| self.exact(&it, &owner, &declarations));
+        let names = (owner.rust.clone(), exact.and_then(|exact| self.faults.note(exact)));
+        shared.insert(wanted, (facts, names.clone()));
+        let kind = Kind::Object(self.members(declarations, &owner));
+        self.define(owner, &Node { value: &Value::Null, ..node.clone() }, kind, Rules::new());
         Ok(names)
     }
 
+    /// Defines the union of the discriminator at `node`, and gives its name.
     fn exact(
         &mut self,
         node: &Node<'a>,
-        naming: Naming,
         owner: &Naming,
         params: &Declarations<'a>,
-    ) -> Result<()> {
+    ) -> Result<String> {
+        let (mut variants, mapping) = (BTreeMap::new(), node.entries("mapping")?);
+        let wanted = mapping.iter().map(|(tag, it)| (names::pascal(tag), *tag, &it.place));
+        let names = self.names(&wanted.collect::<Vec<_>>(), "a different value");
+        for ((tag, reference), rust) in mapping.into_iter().zip(names) {
+            let target = self.faults.note(self.index.target(&reference));
+            let Some(target) = target.and(self.index.definition(&reference)) else { continue };
+            self.validate(&target.node);
+            let (shape, place) = (self.definition(&target), reference.place);
+            variants.insert(
+                rust,
+                Variant { tag: tag.into(), shape, boxed: false, place, deprecated: None },
+            );
+        }
         let param = |key| {
             let name = node.need(key)?;
             let known = Some(name.text()?).filter(|name| params.contains_key(name));
             known.map(str::to_owned).ok_or_else(|| name.unexpected("the name of a param"))
         };
-        let choice = Choice::Sibling {
-            owner: owner.rust.clone(),
-            by: param("propertyName")?,
-            of: param("param")?,
-        };
-        let (mut scope, mut variants) = (Scope::default(), BTreeMap::new());
-        for (tag, reference) in node.entries("mapping")? {
-            let rust = names::pascal(tag);
-            scope.claim(&rust, tag, &reference.place, "a different value")?;
-            let shape = self.definition(self.index.definition(&reference)?)?;
-            variants.insert(rust, Variant { tag: tag.into(), shape, boxed: false });
-        }
-        self.claim(&naming.rust, &node.place)?;
+        let (by, of) = (param("propertyName")?, param("param")?);
+        let naming =
+            owner.inner(&format!("Exact{}", names::pascal(&of)), &format!(".{of} (exact)"));
+        let (naming, _) = self.claim(&naming, &node.place);
+        let (rust, choice) =
+            (naming.rust.clone(), Choice::Sibling { owner: owner.rust.clone(), by, of });
         self.define(naming, node, Kind::Union(Union { choice, variants }), Rules::new());
-        Ok(())
+        Ok(rust)
     }
-}
-
-fn exact_naming(discriminator: &Node<'_>, owner: &Naming) -> Result<Naming> {
-    let param = discriminator.need("param")?.text()?;
-    Ok(owner.inner(&format!("Exact{}", names::pascal(param)), &format!(".{param} (exact)")))
 }

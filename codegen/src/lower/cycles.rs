@@ -3,21 +3,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::Result;
-use crate::model::{Contract, Kind, TypeDef};
+use crate::model::{Contract, Kind, Shape, TypeDef};
 
 /// The types that a value of `def` holds in place.
 fn held(def: &TypeDef) -> BTreeSet<&str> {
     match &def.kind {
-        Kind::Object(members) => (members.values())
-            .filter(|member| member.required && !member.shape.nullable)
-            .filter_map(|member| member.shape.name())
-            .collect(),
         Kind::Union(union) => (union.variants.values())
             .filter(|variant| !variant.boxed)
             .filter_map(|variant| variant.shape.name())
             .collect(),
-        _ => BTreeSet::new(),
+        other => (other.members().into_iter())
+            .filter(|member| member.required && !member.shape.nullable && !member.closes_a_cycle)
+            .filter_map(|member| member.shape.name())
+            .collect(),
     }
 }
 
@@ -55,30 +53,39 @@ fn reaches(graph: &BTreeMap<&str, BTreeSet<&str>>, from: &str, to: &str) -> bool
     false
 }
 
-pub(super) fn break_cycles(contract: &mut Contract) -> Result<()> {
-    let graph = unsized_types(contract);
-    let mut cyclic = BTreeSet::new();
-    for (name, inner) in &graph {
-        if contract.types.get(*name).is_some_and(|def| matches!(def.kind, Kind::Union(_))) {
-            let back = inner.iter().filter(|payload| reaches(&graph, payload, name));
-            cyclic.extend(back.map(|payload| (name.to_string(), payload.to_string())));
+/// Each mark of `def` that puts a value in a box, with the value's shape.
+fn marks(def: &mut TypeDef) -> Vec<(&mut bool, &Shape)> {
+    let members: Vec<_> = match &mut def.kind {
+        Kind::Union(union) => {
+            return union.variants.values_mut().map(|it| (&mut it.boxed, &it.shape)).collect();
         }
-    }
-    for (name, def) in &mut contract.types {
-        let Kind::Union(union) = &mut def.kind else { continue };
-        for variant in union.variants.values_mut() {
-            let edge = variant.shape.name().map(|payload| (name.clone(), payload.to_owned()));
-            variant.boxed = edge.is_some_and(|edge| cyclic.contains(&edge));
+        Kind::Object(members) => members.values_mut().collect(),
+        Kind::Tuple { items, .. } => items.iter_mut().collect(),
+        _ => Vec::new(),
+    };
+    members.into_iter().map(|member| (&mut member.closes_a_cycle, &member.shape)).collect()
+}
+
+/// Boxes the variants that lead back to their union, and then the members of any cycle that is left.
+pub(crate) fn break_cycles(contract: &mut Contract) {
+    contract.types.values_mut().flat_map(marks).for_each(|(boxed, _)| *boxed = false);
+    for in_unions in [true, false] {
+        let graph = unsized_types(contract);
+        let mut cyclic = BTreeMap::new();
+        for (name, inner) in &graph {
+            let kind = contract.types.get(*name).map(|def| &def.kind);
+            if matches!(kind, Some(Kind::Union(_))) == in_unions {
+                let back = inner.iter().filter(|payload| reaches(&graph, payload, name));
+                cyclic.insert(
+                    name.to_string(),
+                    back.map(ToString::to_string).collect::<BTreeSet<_>>(),
+                );
+            }
         }
-    }
-    match unsized_types(contract).keys().find_map(|name| contract.types.get(*name)) {
-        None => Ok(()),
-        Some(def) => Err(def.place.error(
-            format!(
-                "the required members of `{}` lead into a cycle, so no message can hold it",
-                def.label
-            ),
-            "make one member of the cycle optional",
-        )),
+        for (name, back) in cyclic {
+            for (boxed, shape) in contract.types.get_mut(&name).into_iter().flat_map(marks) {
+                *boxed = shape.name().is_some_and(|payload| back.contains(payload));
+            }
+        }
     }
 }

@@ -2,54 +2,71 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use super::lowering::Lowering;
+use super::merged::Merged;
+use super::node::{ENUM_NAMES, Node};
+use super::rules::{canonical, combine};
+use crate::model::{Kind, Listed, Rules};
+use crate::names;
 
-use super::Lowering;
-use super::node::Node;
-use super::rules::rules;
-use crate::error::Result;
-use crate::model::{Kind, Rules};
-use crate::names::{self, Scope};
-
-pub(super) const ENUM_NAMES: &str = "x-bma-enum-names";
+/// A value as it is written: itself, the schema that lists it, and the name chosen for it.
+type Written<'a> = (Node<'a>, Node<'a>, String);
 
 impl<'a> Lowering<'a> {
     /// The enum at `node`, whose values stand in `branches`.
     pub(super) fn enumeration(
-        &self,
+        &mut self,
         node: &Node<'a>,
-        branches: &[Node<'a>],
-    ) -> Result<(Kind, Rules)> {
-        let chosen: BTreeMap<_, _> = node.entries(ENUM_NAMES)?.into_iter().collect();
-        let chosen = |wire: &str| chosen.get(wire).map(Node::text).transpose();
-        let mut rules = rules(self.index, node, &["anyOf", "enum", "oneOf", "type"])?;
+        branches: &[Merged<'a>],
+        mut rules: Rules,
+    ) -> (Kind, Rules) {
         let (mut texts, mut codes) = (BTreeMap::new(), BTreeMap::new());
-        let mut scope = Scope::default();
         for branch in branches {
-            if !branch.has("const") && !branch.has("enum") {
-                rules.insert("anyOf".to_owned(), super::rules::canonical(self.index, branch)?);
-            }
-            for value in branch.allowed()? {
-                match (value.value, value.value.as_i64()) {
-                    (Value::String(wire), _) if !texts.contains_key(wire) => {
-                        let rust = names::pascal(chosen(wire)?.unwrap_or(wire));
-                        scope.claim(&rust, wire, &value.place, ENUM_NAMES)?;
-                        texts.insert(wire.clone(), rust);
-                    }
-                    (_, Some(code)) if !codes.contains_key(&code) => {
-                        let wire = code.to_string();
-                        let rust = names::shouted(chosen(&wire)?.unwrap_or(&wire));
-                        scope.claim(&rust, &wire, &value.place, ENUM_NAMES)?;
-                        codes.insert(code, rust);
-                    }
-                    _ => {}
+            let Some(values) = branch.values() else {
+                let free = canonical(self.index, branch.head());
+                combine(&mut rules, Rules::from([("anyOf".to_owned(), free)]));
+                continue;
+            };
+            let name = |wire: &str| {
+                let mut tables = [node].into_iter().chain(branch.parts());
+                tables.find_map(|table| table.value[ENUM_NAMES][wire].as_str())
+            };
+            let kind = branch.kind();
+            for (value, holder) in values {
+                if let Some(wire) = value.value.as_str().filter(|_| kind == Some("string")) {
+                    let name = names::pascal(name(wire).unwrap_or(wire));
+                    texts.entry(wire.to_owned()).or_insert((value, holder.clone(), name));
+                } else if let Some(code) = value.value.as_i64().filter(|_| kind != Some("string")) {
+                    let wire = code.to_string();
+                    let title = title(holder).map(|title| title.replace(' ', "_"));
+                    let name = names::shouted(name(&wire).or(title.as_deref()).unwrap_or(&wire));
+                    codes.entry(code).or_insert((value, holder.clone(), name));
                 }
             }
         }
-        match (texts.is_empty(), codes.is_empty()) {
-            (false, true) => Ok((Kind::Enum(texts), rules)),
-            (true, false) => Ok((Kind::Codes(codes), rules)),
-            _ => Err(node.unexpected("an enum of one or more strings, or of integers")),
+        match codes.is_empty() {
+            true => (Kind::Enum(self.listed(texts)), rules),
+            false => (Kind::Codes(self.listed(codes)), rules),
         }
     }
+
+    fn listed<K: Ord>(&mut self, values: BTreeMap<K, Written<'a>>) -> BTreeMap<K, Listed> {
+        let wanted = values.values().map(|(value, _, name)| {
+            (name.clone(), value.value.as_str().unwrap_or_default(), &value.place)
+        });
+        let names = self.names(&wanted.collect::<Vec<_>>(), ENUM_NAMES);
+        let listed = values.into_iter().zip(names).map(|((key, (value, holder, _)), rust)| {
+            // A constant has a schema to itself, which can describe it.
+            let own = Some(holder).filter(|holder| holder.has("const"));
+            let docs = own.as_ref().map(Node::docs).unwrap_or_default();
+            let deprecated = own.and_then(|own| own.deprecation());
+            (key, Listed { rust, docs, place: value.place, deprecated })
+        });
+        listed.collect()
+    }
+}
+
+/// JSON Schema's way to name a constant.
+pub(super) fn title<'a>(holder: &Node<'a>) -> Option<&'a str> {
+    holder.value["title"].as_str().filter(|_| holder.has("const"))
 }

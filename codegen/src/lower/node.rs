@@ -3,10 +3,24 @@
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::model::Place;
+use crate::model::{Deprecation, Place};
 
 /// The key by which a contract's author chooses a Rust name.
 pub(super) const RUST_NAME: &str = "x-rust-name";
+/// The key by which a contract's author names the values of an enum.
+pub(super) const ENUM_NAMES: &str = "x-bma-enum-names";
+const GIVES_A_FORM: [&str; 10] = [
+    "$ref",
+    "allOf",
+    "anyOf",
+    "const",
+    "enum",
+    "items",
+    "oneOf",
+    "prefixItems",
+    "properties",
+    "type",
+];
 
 #[derive(Clone)]
 pub(super) struct Node<'a> {
@@ -64,6 +78,60 @@ impl<'a> Node<'a> {
         Ok(entries)
     }
 
+    /// As [`items`](Self::items), in a schema, whose faults validation reports.
+    pub(super) fn list(&self, key: &str) -> Vec<Self> {
+        self.items(key).unwrap_or_default()
+    }
+
+    /// As [`entries`](Self::entries), in a schema, whose faults validation reports.
+    pub(super) fn map(&self, key: &str) -> Vec<(&'a str, Self)> {
+        self.entries(key).unwrap_or_default()
+    }
+
+    /// The objects and lists directly inside this value.
+    pub(super) fn containers(&self) -> Vec<Self> {
+        let is_container = |value: &Value| value.is_object() || value.is_array();
+        let members = self.value.as_object().into_iter().flatten();
+        let members =
+            members.filter(|(_, it)| is_container(it)).map(|(key, it)| self.child(key, it));
+        let items = self.value.as_array().into_iter().flatten().enumerate();
+        let items = items.filter(|(_, it)| is_container(it));
+        members.chain(items.map(|(at, it)| self.child(&at.to_string(), it))).collect()
+    }
+
+    /// What `pointer` leads to from here.
+    pub(super) fn at(&self, pointer: &str) -> Option<Self> {
+        let value = self.value.pointer(pointer)?;
+        let pointer = format!("{}{pointer}", self.place.pointer);
+        Some(Self {
+            value,
+            path: self.path,
+            place: Place { file: self.place.file.clone(), pointer },
+        })
+    }
+
+    /// The values of `const` or `enum`.
+    pub(super) fn allowed(&self) -> Vec<Self> {
+        self.get("const").map_or_else(|| self.list("enum"), |value| vec![value])
+    }
+
+    pub(super) fn gives_a_form(&self) -> bool {
+        GIVES_A_FORM.iter().any(|key| self.has(key))
+    }
+
+    /// The keys whose branches are alternative forms, rather than conditions on one form.
+    pub(super) fn union_keys(&self) -> Vec<&'static str> {
+        let has_forms = |key: &&str| {
+            let mut branches = self.value[*key].as_array().into_iter().flatten();
+            branches.any(|branch| GIVES_A_FORM.iter().any(|key| branch.get(key).is_some()))
+        };
+        ["oneOf", "anyOf"].into_iter().filter(has_forms).collect()
+    }
+
+    pub(super) fn deprecation(&self) -> Option<Deprecation> {
+        (self.value["deprecated"] == true).then_some(Deprecation::Declared)
+    }
+
     pub(super) fn docs(&self) -> String {
         let texts =
             ["summary", "description"].map(|key| self.value.get(key).and_then(Value::as_str));
@@ -71,10 +139,10 @@ impl<'a> Node<'a> {
     }
 
     /// What the Rust name is made from: the author's choice, or else `wire`.
-    pub(super) fn naming<'n>(&self, wire: &'n str) -> Result<&'n str>
+    pub(super) fn naming<'n>(&self, wire: &'n str) -> &'n str
     where
         'a: 'n,
     {
-        Ok(self.text_at(RUST_NAME)?.unwrap_or(wire))
+        self.value[RUST_NAME].as_str().unwrap_or(wire)
     }
 }

@@ -1,121 +1,122 @@
-//! Objects, and the parts that `allOf` and `$ref` merge into them.
+//! Structs and maps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use super::Lowering;
+use serde_json::Value;
+
+use super::lowering::{Job, Lowering};
+use super::merged::{Declarations, Merged};
 use super::node::{Node, RUST_NAME};
 use super::refs::Naming;
-use super::rules::{canonical, combine, rules};
-use crate::error::Result;
+use super::rules::{canonical, is_annotation};
+use super::shapes::under;
 use crate::model::{Form, Kind, Member, Rules, Shape};
-use crate::names::{self, Scope};
+use crate::names;
 
-/// A member before its schema is read.
-pub(super) struct Declared<'a> {
-    /// A member that is only listed as required has no schema.
-    pub(super) schema: Option<Node<'a>>,
-    /// Where its description and Rust name stand.
-    pub(super) entry: Node<'a>,
-    /// The type after which an inline type is named.
-    pub(super) owner: Naming,
-    pub(super) required: bool,
+const PATTERNS: &str = "patternProperties";
+const OTHERS: &str = "additionalProperties";
+
+/// A definition with no members yet is a struct all the same, so that it can gain some.
+fn is_struct(schema: &Merged<'_>, naming: &Naming) -> bool {
+    let node = schema.head();
+    let has_members = node.has("properties") || !node.list("required").is_empty();
+    match &node.value[OTHERS] {
+        _ if schema.merges() => true,
+        Value::Bool(false) => true,
+        Value::Object(values) if !values.keys().all(|key| is_annotation(key)) => has_members,
+        _ => has_members || !naming.inline,
+    }
 }
 
-pub(super) type Declarations<'a> = BTreeMap<&'a str, Declared<'a>>;
+/// How the names begin that `pattern` matches, if that is all it says.
+fn prefix(pattern: &str) -> Option<&str> {
+    let start = pattern.trim_end_matches('$');
+    let start = start.strip_suffix(".*").or(start.strip_suffix("(.*)")).unwrap_or(pattern);
+    let literal = start.strip_prefix('^').or(start.is_empty().then_some(""))?;
+    literal.chars().all(|c| c.is_alphanumeric() || "-_/:@".contains(c)).then_some(literal)
+}
 
 impl<'a> Lowering<'a> {
-    /// `node` and every schema that it merges in, each with the type it belongs to.
-    pub(super) fn parts(
-        &self,
-        node: &Node<'a>,
+    pub(super) fn struct_or_map(&mut self, schema: &Merged<'a>, naming: &Naming) -> Shape {
+        if is_struct(schema, naming) {
+            return self.enqueue(naming, schema.head(), Job::Object(schema.clone()));
+        }
+        let (mut others, mut used) = (schema.all(OTHERS), OTHERS);
+        let facts = others.first().map_or(Value::Bool(true), |it| canonical(self.index, it));
+        if schema.head().map(PATTERNS).iter().any(|(_, it)| canonical(self.index, it) != facts) {
+            let note = "the values stay JSON, since their type depends on a pattern; \
+                        `additionalProperties: false` gives them that of a lone pattern";
+            self.note(&schema.head().place, note.to_owned());
+            (others, used) = (Vec::new(), "");
+        }
+        let values = self.inside(&others, &naming.inner("Value", "{}"));
+        under(Shape::plain(Form::Map(Box::new(values))), schema.rules(self.index, &[used]))
+    }
+
+    pub(super) fn object(&mut self, schema: &Merged<'a>, naming: &Naming) -> (Kind, Rules) {
+        let mut members = self.members(schema.declarations(self.index), naming);
+        let mut used = vec!["properties", "required"];
+        if let Some(entries) = self.entries(schema, &members, naming) {
+            members.insert(format!("{}*", entries.gathers.as_deref().unwrap_or("")), entries);
+            used.push(PATTERNS);
+        } else if let Some(patterns) = schema.all(PATTERNS).first() {
+            let note = "these members stay JSON, since only a pattern tells them from others";
+            self.note(&patterns.place, note.to_owned());
+        }
+        (Kind::Object(members), schema.rules(self.index, &used))
+    }
+
+    /// The field for the members that a lone pattern describes, if they can be told without it.
+    fn entries(
+        &mut self,
+        schema: &Merged<'a>,
+        members: &BTreeMap<String, Member>,
         naming: &Naming,
-    ) -> Result<Vec<(Node<'a>, Naming)>> {
-        let mut parts = Vec::new();
-        let mut pending = vec![(node.clone(), naming.clone())];
-        let mut seen = BTreeSet::new();
-        while let Some((part, owner)) = pending.pop() {
-            if let Some(reference) = part.get("$ref") {
-                let target = self.index.definition(&reference)?;
-                if seen.insert(&target.naming.rust) {
-                    pending.push((target.node.clone(), target.naming.clone()));
-                }
-            }
-            pending.extend(part.items("allOf")?.into_iter().map(|inner| (inner, owner.clone())));
-            parts.push((part, owner));
+    ) -> Option<Member> {
+        let patterns: Vec<_> = schema.parts().flat_map(|part| part.map(PATTERNS)).collect();
+        let [(pattern, values)] = &patterns[..] else { return None };
+        let has_no_others =
+            members.is_empty() && schema.all(OTHERS).iter().any(|it| *it.value == false);
+        let prefix = prefix(pattern).or(has_no_others.then_some(""))?;
+        if members.contains_key(&format!("{prefix}*")) {
+            return None;
         }
-        Ok(parts)
+        let shape = self.inside(std::slice::from_ref(values), &naming.inner("Value", "{}"));
+        let mut shape = Shape::plain(Form::Map(Box::new(shape)));
+        shape.rules.insert("propertyNames".into(), serde_json::json!({"pattern": pattern}));
+        let is_free = |name: &String| members.values().all(|member| member.rust != *name);
+        let rust = names::numbered("entries").find(is_free)?;
+        let member = Member::new(rust, values.place.clone(), false, shape);
+        Some(Member { docs: values.docs(), gathers: Some(prefix.to_owned()), ..member })
     }
 
-    pub(super) fn declarations(&self, parts: &[(Node<'a>, Naming)]) -> Result<Declarations<'a>> {
-        let mut members = Declarations::new();
-        for (part, owner) in parts {
-            for (name, schema) in part.entries("properties")? {
-                if let Some(earlier) = members.get(name).map(|earlier| &earlier.entry) {
-                    // A base may declare the tag that each of its heirs fixes.
-                    let narrows = schema.has("const") && !earlier.has("const");
-                    let widens = earlier.has("const") && !schema.has("const");
-                    if widens || canonical(self.index, earlier)? == canonical(self.index, &schema)?
-                    {
-                        continue;
-                    } else if !narrows {
-                        let problem = format!("`{name}` has another schema at {}", earlier.place);
-                        return Err(schema.place.error(problem, "declare it once"));
-                    }
-                }
-                let (entry, owner) = (schema.clone(), owner.clone());
-                members
-                    .insert(name, Declared { schema: Some(schema), entry, owner, required: false });
-            }
-        }
-        for (part, owner) in parts {
-            for entry in part.items("required")? {
-                let name = entry.text()?;
-                let unlisted =
-                    || Declared { schema: None, entry, owner: owner.clone(), required: true };
-                members.entry(name).or_insert_with(unlisted).required = true;
-            }
-        }
-        Ok(members)
-    }
-
-    pub(super) fn object(&mut self, node: &Node<'a>, naming: &Naming) -> Result<(Kind, Rules)> {
-        let parts = self.parts(node, naming)?;
-        let mut all_rules = Rules::new();
-        for (part, _) in &parts {
-            let types = part.json_types()?;
-            if part.union_key()?.is_some() || !(types.is_empty() || types.contains(&"object")) {
-                return Err(part.place.error(
-                    format!("only plain objects can be merged into `{}`", naming.label),
-                    "write the merged schema out",
-                ));
-            }
-            let used = ["$ref", "allOf", "properties", "required", "type"];
-            combine(&mut all_rules, rules(self.index, part, &used)?);
-        }
-        Ok((self.members(self.declarations(&parts)?)?, all_rules))
-    }
-
-    pub(super) fn members(&mut self, declarations: Declarations<'a>) -> Result<Kind> {
-        let mut scope = Scope::default();
+    pub(super) fn members(
+        &mut self,
+        declarations: Declarations<'a>,
+        naming: &Naming,
+    ) -> BTreeMap<String, Member> {
+        let wanted = declarations.iter().map(|(wire, declared)| {
+            let chosen = declared.entry.naming(wire);
+            (names::snake(chosen), chosen, &declared.entry.place)
+        });
+        let fields = self.names(&wanted.collect::<Vec<_>>(), RUST_NAME);
         let mut members = BTreeMap::new();
-        for (wire, Declared { schema, entry, owner, required }) in declarations {
-            let chosen = entry.naming(wire)?;
-            let rust = names::snake(chosen);
-            scope.claim(&rust, wire, &entry.place, RUST_NAME)?;
-            let mut docs = entry.docs();
-            let mut shape = Shape::plain(Form::Any);
-            if let Some(schema) = schema {
-                shape =
-                    self.shape(&schema, &owner.inner(&names::pascal(chosen), &format!(".{wire}")))?;
-                if docs.is_empty() {
-                    docs = schema.docs();
-                }
-            }
-            members.insert(
-                wire.to_owned(),
-                Member { rust, docs, place: entry.place, required, shape },
-            );
+        for ((wire, declared), rust) in declarations.into_iter().zip(fields) {
+            let owner = declared.owner.as_ref().unwrap_or(naming);
+            let inner =
+                owner.inner(&names::pascal(declared.entry.naming(wire)), &format!(".{wire}"));
+            let shape = match &declared.schemas[..] {
+                [] => Shape::plain(Form::Any),
+                [first, more @ ..] => self.member_shape(first, more, &inner),
+            };
+            let described = || [&declared.entry].into_iter().chain(&declared.schemas);
+            let member = Member {
+                docs: described().map(Node::docs).find(|docs| !docs.is_empty()).unwrap_or_default(),
+                deprecated: described().find_map(Node::deprecation),
+                ..Member::new(rust, declared.entry.place.clone(), declared.required, shape)
+            };
+            members.insert(wire.to_owned(), member);
         }
-        Ok(Kind::Object(members))
+        members
     }
 }

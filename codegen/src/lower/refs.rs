@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use percent_encoding::percent_decode_str;
+use serde_json::Value;
 
-use super::node::{Node, RUST_NAME};
-use crate::error::Result;
-use crate::load::Sources;
+use super::node::Node;
+use crate::error::{Error, Faults, Result};
+use crate::load::{Sources, beside};
 use crate::model::Place;
-use crate::names::{self, Scope};
+use crate::names;
 
 /// A type's names and home.
 #[derive(Clone)]
@@ -17,20 +18,32 @@ pub(super) struct Naming {
     pub(super) label: String,
     pub(super) module: String,
     pub(super) inline: bool,
+    /// The type repeats schemas that are written elsewhere.
+    pub(super) copied: bool,
 }
 
 impl Naming {
+    /// For a type that the catalog spells out.
+    pub(super) fn in_catalog(rust: String, label: String) -> Self {
+        Self { rust, label, module: "params".to_owned(), inline: true, copied: false }
+    }
+
     /// For a type written out inside this one.
     pub(super) fn inner(&self, rust: &str, label: &str) -> Self {
         Self {
             rust: format!("{}{}", names::stem(&self.rust), names::stem(rust)),
             label: format!("{}{label}", self.label),
-            module: self.module.clone(),
             inline: true,
+            ..self.clone()
         }
+    }
+
+    pub(super) fn copy_if(&self, copied: bool) -> Self {
+        Self { copied: self.copied || copied, ..self.clone() }
     }
 }
 
+/// What a `$ref` points at. Its naming is inline unless it is a definition of the contract.
 #[derive(Clone)]
 pub(super) struct Definition<'a> {
     pub(super) naming: Naming,
@@ -39,107 +52,188 @@ pub(super) struct Definition<'a> {
 
 pub(super) struct Index<'a> {
     roots: BTreeMap<&'a str, Node<'a>>,
-    /// Each document's `$id`, to its path.
-    ids: BTreeMap<&'a str, &'a str>,
+    unreadable: &'a BTreeMap<String, Error>,
+    /// The schemas that have an `$id`.
+    ids: BTreeMap<&'a str, Node<'a>>,
+    /// By path and name.
+    anchors: BTreeMap<(&'a str, &'a str), Node<'a>>,
     /// By path and JSON pointer.
-    pub(super) definitions: BTreeMap<(&'a str, String), Definition<'a>>,
+    definitions: BTreeMap<(&'a str, String), Definition<'a>>,
+    /// The key of each definition, by its Rust name.
+    keys: BTreeMap<String, (&'a str, String)>,
+    /// The name that a definition wanted, by the one that it got.
+    renamed: BTreeMap<String, String>,
+}
+
+fn stem(path: &str) -> String {
+    let stem = path.rsplit_once('.').map_or("", |(stem, _)| stem);
+    stem.trim_start_matches("schemas/").replace(['/', '-'], "_")
+}
+
+fn definitions_of<'a>(root: &Node<'a>, is_catalog: bool) -> Result<Vec<(String, Node<'a>)>> {
+    let found = if is_catalog {
+        root.get("components").map_or(Ok(Vec::new()), |all| all.entries("schemas"))?
+    } else if root.has("$defs") || root.has("definitions") {
+        [root.entries("$defs")?, root.entries("definitions")?].concat()
+    } else if root.gives_a_form() || root.has("$schema") {
+        return Ok(vec![(stem(root.path), root.clone())]);
+    } else {
+        return Err(root.place.error(
+            "this is no schema file: it has neither `$defs` nor a `type`",
+            "put its types under `$defs`, or move the file out of schemas/",
+        ));
+    };
+    Ok(found.into_iter().map(|(name, node)| (name.to_owned(), node)).collect())
 }
 
 impl<'a> Index<'a> {
-    pub(super) fn new(sources: &'a Sources) -> Result<Self> {
-        let mut index =
-            Self { roots: BTreeMap::new(), ids: BTreeMap::new(), definitions: BTreeMap::new() };
-        let mut scope = Scope::default();
+    pub(super) fn new(sources: &'a Sources, faults: &mut Faults) -> Self {
+        let mut index = Self {
+            roots: BTreeMap::new(),
+            unreadable: &sources.unreadable,
+            ids: BTreeMap::new(),
+            anchors: BTreeMap::new(),
+            definitions: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            renamed: BTreeMap::new(),
+        };
+        sources.unreadable.values().for_each(|error| faults.add(error.clone()));
+        let mut found = Vec::new();
         for (path, document) in &sources.documents {
             let place = Place { file: document.shown.clone(), pointer: String::new() };
             let root = Node { value: &document.root, path, place };
-            let found = if *path == sources.catalog {
-                root.get("components").map_or(Ok(Vec::new()), |all| all.entries("schemas"))?
-            } else if root.has("$defs") || root.has("definitions") {
-                [root.entries("$defs")?, root.entries("definitions")?].concat()
-            } else {
-                return Err(root.place.error(
-                    "this is no schema file: it has no `$defs`",
-                    "put its types under `$defs`, or move the file out of schemas/",
-                ));
-            };
-            let stem = path.rsplit_once('.').map_or("", |(stem, _)| stem);
-            let module =
-                names::snake(&stem.trim_start_matches("schemas/").replace(['/', '-'], "_"));
-            for (name, node) in found {
-                let rust = names::pascal(node.naming(name)?);
-                scope.claim(&rust, &node.place.to_string(), &node.place, RUST_NAME)?;
-                let naming =
-                    Naming { rust, label: name.into(), module: module.clone(), inline: false };
-                index
-                    .definitions
-                    .insert((path, node.place.pointer.clone()), Definition { naming, node });
-            }
-            index
-                .ids
-                .extend(root.text_at("$id")?.map(|id| (id.trim_end_matches('#'), path.as_str())));
+            let definitions = faults.note(definitions_of(&root, *path == sources.catalog));
+            found.extend(definitions.into_iter().flatten());
+            index.find_names(&root);
             index.roots.insert(path, root);
         }
-        Ok(index)
+        let wanted: Vec<_> =
+            found.iter().map(|(name, node)| (names::pascal(node.naming(name)), &**name)).collect();
+        let got = names::distinct(&wanted);
+        for (((wanted, label), (_, node)), rust) in wanted.into_iter().zip(&found).zip(got) {
+            let (key, node) = ((node.path, node.place.pointer.clone()), node.clone());
+            index.renamed.extend((wanted != rust).then(|| (rust.clone(), wanted)));
+            index.keys.insert(rust.clone(), key.clone());
+            let (label, module) = (label.to_owned(), names::snake(&stem(node.path)));
+            let naming = Naming { rust, label, module, inline: false, copied: false };
+            index.definitions.insert(key, Definition { naming, node });
+        }
+        index
+    }
+
+    /// Records the `$id`s and anchors at and below `node`.
+    fn find_names(&mut self, node: &Node<'a>) {
+        for key in ["$id", "$anchor", "$dynamicAnchor"] {
+            let Some(name) = node.value[key].as_str() else { continue };
+            match name.strip_prefix('#') {
+                None if key == "$id" => self.ids.insert(name.trim_end_matches('#'), node.clone()),
+                anchor => self.anchors.insert((node.path, anchor.unwrap_or(name)), node.clone()),
+            };
+        }
+        node.containers().iter().for_each(|inner| self.find_names(inner));
     }
 
     pub(super) fn root(&self, path: &str) -> Option<&Node<'a>> {
         self.roots.get(path)
     }
 
-    /// The document and the pointer that the string `reference` names.
-    fn locate(&self, reference: &Node<'a>) -> Result<(&Node<'a>, String)> {
-        let text = reference.text()?;
-        let (file, pointer) = text.split_once('#').unwrap_or((text, ""));
-        let path = match self.ids.get(file) {
-            Some(path) => (*path).to_owned(),
-            None if file.is_empty() => reference.path.to_owned(),
-            None => beside(reference.path, &percent_decode_str(file).decode_utf8_lossy()),
-        };
-        let root = self.roots.get(path.as_str()).ok_or_else(|| {
-            reference.place.error(
-                format!("`{text}` leads to no file of the contract, and nothing is fetched"),
-                "put the schema into schemas/ and refer to it by a relative path",
-            )
-        })?;
-        Ok((root, percent_decode_str(pointer).decode_utf8_lossy().into_owned()))
+    pub(super) fn definitions(&self) -> impl Iterator<Item = &Definition<'a>> {
+        self.definitions.values()
     }
 
-    pub(super) fn definition(&self, reference: &Node<'a>) -> Result<&Definition<'a>> {
-        let (root, pointer) = self.locate(reference)?;
-        self.definitions.get(&(root.path, pointer)).ok_or_else(|| {
+    pub(super) fn named(&self, rust: &str) -> Option<&Definition<'a>> {
+        self.definitions.get(self.keys.get(rust)?)
+    }
+
+    /// Each definition whose name was taken, with the name that it wanted.
+    pub(super) fn renamed(&self) -> impl Iterator<Item = (&str, &Definition<'a>)> {
+        self.renamed.iter().filter_map(|(rust, wanted)| Some((&**wanted, self.named(rust)?)))
+    }
+
+    /// What the string `reference` names.
+    pub(super) fn target(&self, reference: &Node<'a>) -> Result<Node<'a>> {
+        let text = reference.text()?;
+        let (file, fragment) = text.split_once('#').unwrap_or((text, ""));
+        let fragment = percent_decode_str(fragment).decode_utf8_lossy();
+        let path = match file {
+            "" => reference.path.to_owned(),
+            _ => beside(reference.path, &percent_decode_str(file).decode_utf8_lossy()),
+        };
+        let by_id = self.ids.get(file).filter(|_| !file.is_empty());
+        let root =
+            by_id.or_else(|| self.roots.get(&*path)).or_else(|| self.by_base(reference, file));
+        let root = root.ok_or_else(|| match self.unreadable.get(&path) {
+            Some(error) => error.clone(),
+            None => reference.place.error(
+                format!("`{text}` leads to no file of the contract, and nothing is fetched"),
+                "put the schema into schemas/ and refer to it by a relative path",
+            ),
+        })?;
+        let found = (root.at(&fragment))
+            .or_else(|| self.anchors.get(&(root.path, &fragment)).cloned())
+            .or_else(|| self.resource(reference).filter(|_| file.is_empty())?.at(&fragment));
+        found.ok_or_else(|| {
             reference.place.error(
                 format!("{} names no definition", reference.value),
-                format!(
-                    "point it at an entry of `$defs` in {}, or add that entry",
-                    root.place.file
-                ),
+                format!("point it at an entry of {}, or add that entry", root.place.file),
             )
         })
     }
 
+    /// The innermost schema around `node` that has an `$id`.
+    fn resource(&self, node: &Node<'a>) -> Option<Node<'a>> {
+        let root = self.roots.get(node.path)?;
+        let mut around = enclosing(&node.place.pointer).filter_map(|pointer| root.at(pointer));
+        around.find(|outer| outer.value["$id"].as_str().is_some_and(|id| !id.starts_with('#')))
+    }
+
+    /// The schema whose `$id` is `file`, read against the `$id` around `reference`.
+    fn by_base(&self, reference: &Node<'a>, file: &str) -> Option<&Node<'a>> {
+        let base = self.resource(reference)?.value["$id"].as_str()?;
+        self.ids.get(&*beside(base, file))
+    }
+
+    /// The schema that `reference` names. One that is no definition is named as an inline type.
+    pub(super) fn definition(&self, reference: &Node<'a>) -> Option<Definition<'a>> {
+        let node = self.target(reference).ok()?;
+        let owner = enclosing(&node.place.pointer)
+            .find_map(|pointer| self.definitions.get(&(node.path, pointer.to_owned())));
+        let (mut naming, outer) = match owner {
+            Some(owner) => (owner.naming.clone(), owner.node.place.pointer.len()),
+            None => {
+                let (label, module) = (stem(node.path), names::snake(&stem(node.path)));
+                (Naming { module, ..Naming::in_catalog(names::pascal(&label), label) }, 0)
+            }
+        };
+        let mut steps = node.place.pointer[outer..].split('/').skip(1);
+        while let Some(step) = steps.next() {
+            naming = match step {
+                "items" => naming.inner("Item", "[]"),
+                "additionalProperties" => naming.inner("Value", "{}"),
+                _ => {
+                    let holds_names = matches!(step, "properties" | "$defs" | "definitions");
+                    let name = if holds_names { steps.next().unwrap_or(step) } else { step };
+                    let name = name.replace("~1", "/").replace("~0", "~");
+                    naming.inner(&names::pascal(&name), &format!(".{name}"))
+                }
+            };
+        }
+        Some(Definition { naming, node })
+    }
+
     /// `node`, or the catalog entry that it refers to.
     pub(super) fn entry(&self, node: Node<'a>) -> Result<Node<'a>> {
-        let Some(reference) = node.get("$ref") else { return Ok(node) };
-        let (root, pointer) = self.locate(&reference)?;
-        let value = root.value.pointer(&pointer).ok_or_else(|| {
-            let problem = format!("{} names nothing", reference.value);
-            reference.place.error(problem, "point it at an entry of `components`")
-        })?;
-        Ok(Node { value, path: root.path, place: Place { file: root.place.file.clone(), pointer } })
+        node.get("$ref").map_or(Ok(node), |reference| self.target(&reference))
     }
 }
 
-/// The path that `relative` has when it stands in the document at `path`.
-fn beside(path: &str, relative: &str) -> String {
-    let mut steps: Vec<_> = path.split('/').collect();
-    steps.pop();
-    for step in relative.split('/') {
-        match step {
-            "." => {}
-            ".." if steps.last().is_some_and(|last| *last != "..") => drop(steps.pop()),
-            step => steps.push(step),
-        }
-    }
-    steps.join("/")
+/// Whether `reference` names JSON Schema's own schema, which is never part of a contract.
+pub(super) fn is_metaschema(reference: &Value) -> bool {
+    let address = reference.as_str().and_then(|text| text.split_once("://"));
+    address.is_some_and(|(_, rest)| rest.starts_with("json-schema.org/"))
+}
+
+/// `pointer`, and then the pointer of each value around it.
+pub(super) fn enclosing(pointer: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(pointer), |inner| inner.rsplit_once('/').map(|(outer, _)| outer))
 }

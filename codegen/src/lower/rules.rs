@@ -4,13 +4,15 @@ use serde_json::{Map, Value};
 
 use super::node::Node;
 use super::refs::Index;
-use crate::error::Result;
 use crate::model::Rules;
 
 const ANNOTATIONS: &[&str] = &[
+    "$anchor",
     "$comment",
+    "$defs",
     "$id",
     "$schema",
+    "definitions",
     "deprecated",
     "description",
     "example",
@@ -19,7 +21,8 @@ const ANNOTATIONS: &[&str] = &[
     "summary",
     "title",
 ];
-const HOLDS_A_SCHEMA: &[&str] = &[
+pub(super) const HOLDS_A_SCHEMA: &[&str] = &[
+    "additionalItems",
     "additionalProperties",
     "contains",
     "else",
@@ -31,21 +34,37 @@ const HOLDS_A_SCHEMA: &[&str] = &[
     "unevaluatedItems",
     "unevaluatedProperties",
 ];
-const HOLDS_A_LIST: &[&str] = &["allOf", "anyOf", "oneOf"];
-const HOLDS_BY_NAME: &[&str] = &["dependentSchemas", "patternProperties", "properties"];
+pub(super) const HOLDS_A_LIST: &[&str] = &["allOf", "anyOf", "oneOf", "prefixItems"];
+pub(super) const HOLDS_BY_NAME: &[&str] = &["dependentSchemas", "patternProperties", "properties"];
+/// The keywords that say nothing of a value unless it has one of these JSON types.
+const SPEAK_OF: [(&[&str], &str); 4] = [
+    (&["string"], "contentEncoding contentMediaType maxLength minLength pattern"),
+    (&["integer", "number"], "exclusiveMaximum exclusiveMinimum maximum minimum multipleOf"),
+    (&["array"], "additionalItems contains items maxItems minItems prefixItems uniqueItems"),
+    (
+        &["object"],
+        "additionalProperties dependentRequired maxProperties minProperties patternProperties \
+         properties propertyNames required",
+    ),
+];
+
+pub(super) fn applies_to(key: &str, kind: &str) -> bool {
+    let speaks_of = SPEAK_OF.iter().find(|(_, keys)| keys.split(' ').any(|other| other == key));
+    speaks_of.is_none_or(|(kinds, _)| kinds.contains(&kind))
+}
 
 pub(super) fn is_annotation(key: &str) -> bool {
     ANNOTATIONS.contains(&key) || key.starts_with("x-")
 }
 
 /// The keywords of `node` that are not `used`, and that say more than their absence would.
-pub(super) fn rules<'a>(index: &Index<'a>, node: &Node<'a>, used: &[&str]) -> Result<Rules> {
+pub(super) fn rules<'a>(index: &Index<'a>, node: &Node<'a>, used: &[&str]) -> Rules {
     let mut rules = Rules::new();
     for key in node.value.as_object().into_iter().flat_map(Map::keys) {
         if is_annotation(key) || used.contains(&key.as_str()) {
             continue;
         }
-        let value = keyword(index, node, key)?;
+        let value = keyword(index, node, key);
         let says_nothing = match key.as_str() {
             "minItems" | "minLength" | "minProperties" => value == 0,
             "uniqueItems" => value == false,
@@ -57,7 +76,7 @@ pub(super) fn rules<'a>(index: &Index<'a>, node: &Node<'a>, used: &[&str]) -> Re
             rules.insert(key.clone(), value);
         }
     }
-    Ok(rules)
+    rules
 }
 
 /// Among integers, "above 0" and "at least 1" are the same bound.
@@ -84,31 +103,31 @@ pub(super) fn combine(rules: &mut Rules, more: Rules) {
 }
 
 /// The schema at `node` without prose, order and file names.
-pub(super) fn canonical<'a>(index: &Index<'a>, node: &Node<'a>) -> Result<Value> {
+pub(super) fn canonical<'a>(index: &Index<'a>, node: &Node<'a>) -> Value {
     if !node.value.is_object() {
-        return Ok(node.value.clone());
+        return node.value.clone();
     }
-    let rules = rules(index, node, &[])?;
-    Ok(if rules.is_empty() { Value::Bool(true) } else { rules.into_iter().collect() })
+    let rules = rules(index, node, &[]);
+    if rules.is_empty() { Value::Bool(true) } else { rules.into_iter().collect() }
 }
 
-fn keyword<'a>(index: &Index<'a>, owner: &Node<'a>, key: &str) -> Result<Value> {
-    let node = owner.need(key)?;
-    let sorted = |mut values: Vec<Value>| {
-        values.sort_by_cached_key(Value::to_string);
-        Value::Array(values)
-    };
-    Ok(match node.value {
-        _ if key == "$ref" => index.definition(&node)?.naming.label.clone().into(),
-        _ if HOLDS_A_SCHEMA.contains(&key) => canonical(index, &node)?,
-        _ if HOLDS_A_LIST.contains(&key) => sorted(
-            owner.items(key)?.iter().map(|item| canonical(index, item)).collect::<Result<_>>()?,
-        ),
+pub(super) fn sorted(mut values: Vec<Value>) -> Value {
+    values.sort_by_cached_key(Value::to_string);
+    Value::Array(values)
+}
+
+fn keyword<'a>(index: &Index<'a>, owner: &Node<'a>, key: &str) -> Value {
+    let Some(node) = owner.get(key) else { return Value::Null };
+    let each = || owner.list(key).iter().map(|item| canonical(index, item)).collect();
+    match node.value {
+        _ if key == "$ref" => {
+            index.definition(&node).map_or(node.value.clone(), |it| it.naming.label.into())
+        }
+        Value::Array(_) if matches!(key, "items" | "prefixItems") => Value::Array(each()),
+        _ if HOLDS_A_SCHEMA.contains(&key) => canonical(index, &node),
+        _ if HOLDS_A_LIST.contains(&key) => sorted(each()),
         _ if HOLDS_BY_NAME.contains(&key) => {
-            let entries = owner.entries(key)?.into_iter();
-            entries
-                .map(|(name, item)| Ok((name, canonical(index, &item)?)))
-                .collect::<Result<_>>()?
+            owner.map(key).into_iter().map(|(name, item)| (name, canonical(index, &item))).collect()
         }
         Value::Array(values) if matches!(key, "enum" | "required" | "type") => {
             sorted(values.clone())
@@ -120,5 +139,5 @@ fn keyword<'a>(index: &Index<'a>, owner: &Node<'a>, key: &str) -> Result<Value> 
             _ => node.value.clone(),
         },
         other => other.clone(),
-    })
+    }
 }

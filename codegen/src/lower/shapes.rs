@@ -2,229 +2,210 @@
 
 use serde_json::Value;
 
-use super::node::Node;
+use super::lowering::{Cycle, Group, Job, Lowering};
+use super::merged::Merged;
+use super::node::{ENUM_NAMES, Node};
 use super::refs::{Definition, Naming};
-use super::rules::{combine, is_annotation, make_bounds_inclusive, rules};
-use super::{Job, Lowering};
-use crate::error::Result;
+use super::rules::{combine, make_bounds_inclusive, rules};
 use crate::load::MAX_DEPTH;
-use crate::model::{Form, Kind, Rules, Shape};
+use crate::model::{Choice, Form, Kind, Rules, Shape};
 
-const JSON_TYPES: [&str; 7] = ["array", "boolean", "integer", "null", "number", "object", "string"];
-const NO_RUST_FORM: [&str; 4] = ["$dynamicRef", "$recursiveRef", "additionalItems", "prefixItems"];
-const GIVES_A_FORM: [&str; 9] =
-    ["$ref", "allOf", "anyOf", "const", "enum", "items", "oneOf", "properties", "type"];
-
-pub(super) fn json_type(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_i64() => "integer",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-impl<'a> Node<'a> {
-    /// The JSON types that this schema itself allows, stated or implied. None means any.
-    pub(super) fn json_types(&self) -> Result<Vec<&'a str>> {
-        let mut types = Vec::new();
-        if let Some(stated) = self.get("type") {
-            for name in if stated.value.is_array() { self.items("type")? } else { vec![stated] } {
-                let known = name.value.as_str().filter(|name| JSON_TYPES.contains(name));
-                let wanted = || name.unexpected(&format!("one of {}", JSON_TYPES.join(", ")));
-                types.push(known.ok_or_else(wanted)?);
-            }
-        } else if self.has("const") || self.has("enum") {
-            types.extend(self.allowed()?.iter().map(|value| json_type(value.value)));
-        } else if self.has("properties") || self.has("additionalProperties") {
-            types.push("object");
-        } else if self.has("items") {
-            types.push("array");
-        }
-        if types.contains(&"number") {
-            types.retain(|name| *name != "integer");
-        }
-        types.sort_unstable();
-        types.dedup();
-        Ok(types)
-    }
-
-    /// The values of `const` or `enum`.
-    pub(super) fn allowed(&self) -> Result<Vec<Self>> {
-        self.get("const").map_or_else(|| self.items("enum"), |value| Ok(vec![value]))
-    }
-
-    pub(super) fn gives_a_form(&self) -> bool {
-        GIVES_A_FORM.iter().any(|key| self.has(key))
-    }
-
-    /// The key whose branches are alternative forms, rather than conditions on one form.
-    pub(super) fn union_key(&self) -> Result<Option<&'static str>> {
-        for key in ["oneOf", "anyOf"] {
-            if self.items(key)?.iter().any(Node::gives_a_form) {
-                return Ok(Some(key));
-            }
-        }
-        Ok(None)
-    }
-}
+/// Without a `type`, these describe values that no Rust type stands for.
+const HAS_NO_FORM: [&str; 9] = [
+    "$dynamicRef",
+    "$recursiveRef",
+    "anyOf",
+    "contains",
+    "dependentSchemas",
+    "if",
+    "not",
+    "oneOf",
+    "patternProperties",
+];
 
 impl<'a> Lowering<'a> {
     /// What a ref to `definition` stands for.
-    pub(super) fn definition(&mut self, definition: &Definition<'a>) -> Result<Shape> {
+    pub(super) fn definition(&mut self, definition: &Definition<'a>) -> Shape {
         let Definition { naming, node } = definition;
-        let origin = Some(naming.rust.clone());
-        if let Some(shape) = self.resolved.get(&naming.rust) {
-            return Ok(Shape { origin, ..shape.clone() });
+        let origin = Some(naming.rust.clone()).filter(|_| !naming.inline);
+        if let Some(shape) = origin.as_ref().and_then(|name| self.contract.definitions.get(name)) {
+            return Shape { origin, ..shape.clone() };
         }
-        if self.resolving.contains(&naming.rust) {
-            return Err(node.place.error(
-                format!("`{}` is defined by itself alone", naming.label),
-                "let the cycle pass through a member of an object",
-            ));
-        }
-        let too_deep = || {
+        let too_deep = |this: &mut Self| {
             let problem = format!("refs and lists nest over the limit of {MAX_DEPTH}");
-            node.place.error(problem, "refer to the last definition directly")
+            this.faults.add(node.place.error(problem, "refer to the last definition directly"));
+            Shape::plain(Form::Any)
         };
-        if self.resolving.len() > MAX_DEPTH {
-            return Err(too_deep());
+        if self.depth() > 2 * MAX_DEPTH {
+            return too_deep(self);
         }
-        self.resolving.push(naming.rust.clone());
-        let shape = self.shape(node, naming)?;
-        self.resolving.pop();
-        if shape.layers().count() > MAX_DEPTH {
-            return Err(too_deep());
+        let shape = match self.enter(vec![node.place.clone()], false, |it| it.shape(node, naming)) {
+            Ok(shape) if shape.layers().count() > MAX_DEPTH => too_deep(self),
+            Ok(shape) => shape,
+            Err(Cycle::ThroughAContainer) => return self.recursive(node),
+            Err(Cycle::Directly) => {
+                self.faults.add(node.place.error(
+                    format!("`{}` is defined by itself alone", naming.label),
+                    "let the cycle pass through a member of an object",
+                ));
+                return Shape::plain(Form::Any);
+            }
+        };
+        if naming.inline {
+            return shape;
         }
         if shape.name() != Some(&naming.rust) {
-            self.claim(&naming.rust, &node.place)?;
             self.define(naming.clone(), node, Kind::Alias(shape.clone()), Rules::new());
         }
-        self.resolved.insert(naming.rust.clone(), shape.clone());
-        Ok(Shape { origin, ..shape })
+        self.contract.definitions.insert(naming.rust.clone(), shape.clone());
+        Shape { origin, ..shape }
+    }
+
+    fn recursive(&mut self, node: &Node<'a>) -> Shape {
+        let note = "inside itself this stays JSON, since it recurs through lists and maps alone";
+        self.note(&node.place, note.to_owned());
+        Shape::plain(Form::Any)
     }
 
     /// The shape of the schema at `node`. If it needs a type of its own, that gets `naming`.
-    pub(super) fn shape(&mut self, node: &Node<'a>, naming: &Naming) -> Result<Shape> {
-        match node.value {
-            Value::Bool(true) => return Ok(Shape::plain(Form::Any)),
-            Value::Object(_) => {}
-            _ => return Err(node.unexpected("a schema that allows some value")),
-        }
-        if let Some(key) = NO_RUST_FORM.iter().find(|key| node.has(key)) {
-            let problem = format!("`{key}` has no faithful Rust form");
-            return Err(node
-                .place
-                .error(problem, "describe the value with `items`, `properties` or `$ref`"));
-        }
-        if let Some(key) = node.union_key()? {
-            return self.alternatives(node, key, naming);
-        }
-        let mut parts = node.items("allOf")?;
-        parts.retain(Node::gives_a_form);
-        let extends = node.has("properties") || node.has("required");
-        match (node.get("$ref"), &parts[..]) {
-            (Some(reference), []) if !extends && !node.has("const") => {
-                let shape = self.definition(self.index.definition(&reference)?)?;
+    pub(super) fn shape(&mut self, node: &Node<'a>, naming: &Naming) -> Shape {
+        let (forms, conditions): (Vec<_>, Vec<_>) =
+            node.list("allOf").into_iter().partition(Node::gives_a_form);
+        let extends = |node: &Node<'_>| node.has("properties") || node.has("required");
+        let only_narrows = !extends(node) && node.union_keys().is_empty();
+        match (node.get("$ref"), &forms[..]) {
+            (Some(reference), []) if only_narrows && !node.has("const") => {
+                let Some(target) = self.index.definition(&reference) else {
+                    let schema = Merged::of(self.index, node, &[]);
+                    return self.kept_whole(&schema, "it is a schema itself");
+                };
+                let shape = self.definition(&target);
                 self.narrowed(shape, node, &["$ref"])
             }
-            (None, [only]) if !extends && node.items("allOf")?.len() == 1 => {
-                let shape = self.shape(only, naming)?;
+            (None, [only]) if only_narrows && conditions.is_empty() => {
+                let shape = self.shape(only, naming);
                 self.narrowed(shape, node, &["allOf"])
             }
-            (None, []) => self.typed(node, naming),
-            (Some(_), []) if !extends => self.typed(node, naming),
-            _ => self.enqueue(naming, node, Job::Object),
+            (reference, _) => {
+                let schema = Merged::of(self.index, node, &[]);
+                // An object under further conditions gets a type of its own.
+                let is_an_object = !schema.is_a_union() && schema.kind() == Some("object");
+                let passes_on = only_narrows && !is_an_object && !conditions.iter().any(extends);
+                let (None, [only], true) = (reference, &forms[..], passes_on) else {
+                    return self.merged(&schema, naming);
+                };
+                let shape = self.shape(only, naming);
+                let shape = conditions.iter().fold(shape, |it, more| self.narrowed(it, more, &[]));
+                self.narrowed(shape, node, &["allOf"])
+            }
+        }
+    }
+
+    /// The shape of what all of `first` and `more` allow.
+    pub(super) fn shape_of_all(
+        &mut self,
+        first: &Node<'a>,
+        more: &[Node<'a>],
+        naming: &Naming,
+    ) -> Shape {
+        let is_a_condition = |node: &&Node<'_>| {
+            !node.gives_a_form() && !node.has("required") && *node.value != false
+        };
+        let (conditions, forms): (Vec<_>, Vec<_>) =
+            [first].into_iter().chain(more).partition(is_a_condition);
+        match forms[..] {
+            _ if more.is_empty() => self.shape(first, naming),
+            [only] => {
+                let shape = self.shape(only, naming);
+                conditions.iter().fold(shape, |shape, more| self.narrowed(shape, more, &[]))
+            }
+            _ => self.merged(&Merged::of(self.index, first, more), &naming.copy_if(true)),
         }
     }
 
     /// `shape` under the keywords that stand beside it in `node`.
-    pub(super) fn narrowed(
-        &self,
-        mut shape: Shape,
-        node: &Node<'a>,
-        used: &[&str],
-    ) -> Result<Shape> {
-        let mut more = rules(self.index, node, used)?;
-        if matches!(shape.form, Form::Integer) {
-            make_bounds_inclusive(&mut more);
+    fn narrowed(&self, shape: Shape, node: &Node<'a>, used: &[&str]) -> Shape {
+        under(shape, rules(self.index, node, used))
+    }
+
+    pub(super) fn merged(&mut self, schema: &Merged<'a>, naming: &Naming) -> Shape {
+        if schema.is_a_union() {
+            return self.alternatives(schema, naming);
         }
-        combine(&mut shape.rules, more);
-        Ok(shape)
-    }
-
-    fn typed(&mut self, node: &Node<'a>, naming: &Naming) -> Result<Shape> {
-        let mut types = node.json_types()?;
-        let nullable = types.len() > 1 && types.contains(&"null");
-        types.retain(|name| !nullable || *name != "null");
-        let mut shape = match types[..] {
-            [] => self.narrowed(Shape::plain(Form::Any), node, &[])?,
-            [only] => self.of_type(node, only, naming)?,
-            _ => self.enqueue(naming, node, Job::Union(Vec::new()))?,
+        let Some(mut kinds) = schema.kinds() else {
+            return match HAS_NO_FORM.iter().find(|key| schema.has(key)) {
+                Some(key) => self.kept_whole(schema, &format!("`{key}` has no Rust form")),
+                None => under(Shape::plain(Form::Any), schema.rules(self.index, &[])),
+            };
         };
-        shape.nullable = nullable;
-        Ok(shape)
+        let nullable = kinds.len() > 1 && kinds.remove("null");
+        let shape = match Vec::from_iter(kinds)[..] {
+            [] => return self.kept_whole(schema, "it allows no value"),
+            [only] => self.of_kind(schema, only, naming),
+            ref several => {
+                let group = |kind: &&'static str| Group {
+                    name: (*kind).to_owned(),
+                    tag: Value::Null,
+                    branches: vec![schema.narrowed_to(kind)],
+                };
+                let groups = several.iter().map(group).collect();
+                self.enqueue(
+                    naming,
+                    schema.head(),
+                    Job::Union(Choice::JsonKind, groups, Rules::new()),
+                )
+            }
+        };
+        Shape { nullable: nullable && !matches!(shape.form, Form::Any), ..shape }
     }
 
-    /// The shape that `node` has when its value is of the JSON type `name`.
-    pub(super) fn of_type(
-        &mut self,
-        node: &Node<'a>,
-        name: &str,
-        naming: &Naming,
-    ) -> Result<Shape> {
-        for value in node.allowed()? {
-            let found = json_type(value.value);
-            let stated = node.json_types()?;
-            if !(stated.contains(&found) || found == "integer" && stated.contains(&"number")) {
-                return Err(value.unexpected(&format!("a value of type {name}")));
+    /// The shape that `schema` has when its value is of the JSON type `kind`.
+    fn of_kind(&mut self, schema: &Merged<'a>, kind: &str, naming: &Naming) -> Shape {
+        let values = schema.values().filter(|_| !schema.has("const")).unwrap_or_default();
+        let is_an_enum = values.iter().any(|(value, _)| match kind {
+            "string" => value.value.is_string(),
+            "integer" => value.value.is_i64() && schema.has(ENUM_NAMES),
+            _ => false,
+        });
+        let form = match kind {
+            _ if is_an_enum => {
+                let rules = schema.rules(self.index, &["enum"]);
+                return self.enqueue(naming, schema.head(), Job::Enum(vec![schema.clone()], rules));
             }
+            "object" => return self.struct_or_map(schema, naming),
+            "array" => return self.list_or_tuple(schema, naming),
+            _ => scalar(kind),
+        };
+        under(Shape::plain(form), schema.rules(self.index, &[]))
+    }
+
+    /// The shape of the items or values that all of `schemas` describe.
+    pub(super) fn inside(&mut self, schemas: &[Node<'a>], naming: &Naming) -> Shape {
+        let [first, more @ ..] = schemas else { return Shape::plain(Form::Any) };
+        let places = schemas.iter().map(|schema| schema.place.clone()).collect();
+        if self.depth() > 2 * MAX_DEPTH && (naming.copied || !more.is_empty()) {
+            return self.recursive(first);
         }
-        let listed = node.has("enum") && !node.has("const");
-        let (form, used): (Form, &[&str]) = match name {
-            "string" if listed => return self.enqueue(naming, node, Job::Enum(vec![node.clone()])),
-            "integer" if listed && node.has(super::enums::ENUM_NAMES) => {
-                return self.enqueue(naming, node, Job::Enum(vec![node.clone()]));
-            }
-            "object" if is_struct(node, naming) => return self.enqueue(naming, node, Job::Object),
-            "object" => {
-                let values =
-                    self.inside(node, "additionalProperties", &naming.inner("Value", "{}"))?;
-                (Form::Map(values), &["type", "additionalProperties"])
-            }
-            "array" => {
-                let items = self.inside(node, "items", &naming.inner("Item", "[]"))?;
-                (Form::Array(items), &["type", "items"])
-            }
-            "string" => (Form::String, &["type"]),
-            "integer" => (Form::Integer, &["type"]),
-            "number" => (Form::Number, &["type"]),
-            "boolean" => (Form::Boolean, &["type"]),
-            _ => (Form::Null, &["type"]),
-        };
-        self.narrowed(Shape::plain(form), node, used)
-    }
-
-    fn inside(&mut self, node: &Node<'a>, key: &str, naming: &Naming) -> Result<Box<Shape>> {
-        let shape = node.get(key).map(|inner| self.shape(&inner, naming)).transpose()?;
-        Ok(Box::new(shape.unwrap_or(Shape::plain(Form::Any))))
+        self.enter(places, true, |this| this.member_shape(first, more, naming))
+            .unwrap_or_else(|_| self.recursive(first))
     }
 }
 
-/// A definition with no members yet is a struct all the same, so that it can gain some.
-fn is_struct(node: &Node<'_>, naming: &Naming) -> bool {
-    let has_members = node.has("properties")
-        || node
-            .value
-            .get("required")
-            .and_then(Value::as_array)
-            .is_some_and(|names| !names.is_empty());
-    match node.value.get("additionalProperties") {
-        Some(Value::Bool(false)) => true,
-        Some(Value::Object(values)) if !values.keys().all(|key| is_annotation(key)) => has_members,
-        _ => has_members || !naming.inline,
+pub(super) fn scalar(kind: &str) -> Form {
+    match kind {
+        "string" => Form::String,
+        "integer" => Form::Integer,
+        "number" => Form::Number,
+        "boolean" => Form::Boolean,
+        _ => Form::Null,
     }
+}
+
+/// `shape`, of which `more` holds too.
+pub(super) fn under(mut shape: Shape, mut more: Rules) -> Shape {
+    if matches!(shape.form, Form::Integer) {
+        make_bounds_inclusive(&mut more);
+    }
+    combine(&mut shape.rules, more);
+    shape
 }
