@@ -37,6 +37,8 @@ impl Capability {
     pub const AGENT_FILE_INPUTS: Self = Self("agent.file_inputs");
     /// `agent.harness`
     pub const AGENT_HARNESS: Self = Self("agent.harness");
+    /// `agent.history_rebuild`
+    pub const AGENT_HISTORY_REBUILD: Self = Self("agent.history_rebuild");
     /// `agent.host_tools`
     pub const AGENT_HOST_TOOLS: Self = Self("agent.host_tools");
     /// `agent.input_by_reference`
@@ -45,6 +47,8 @@ impl Capability {
     pub const AGENT_INPUT_SKILLS: Self = Self("agent.input_skills");
     /// `agent.mcp_tools`
     pub const AGENT_MCP_TOOLS: Self = Self("agent.mcp_tools");
+    /// `agent.platform_tools`
+    pub const AGENT_PLATFORM_TOOLS: Self = Self("agent.platform_tools");
     /// `agent.steering`
     pub const AGENT_STEERING: Self = Self("agent.steering");
     /// `agent.turn_resume`
@@ -67,6 +71,10 @@ impl Capability {
     pub const DISPLAY_NATIVE_WEBRTC: Self = Self("display.native_webrtc");
     /// `display.rfb`
     pub const DISPLAY_RFB: Self = Self("display.rfb");
+    /// `display.screen_control`
+    pub const DISPLAY_SCREEN_CONTROL: Self = Self("display.screen_control");
+    /// `display.screen_live`
+    pub const DISPLAY_SCREEN_LIVE: Self = Self("display.screen_live");
     /// `egress`
     pub const EGRESS: Self = Self("egress");
     /// `egress.forwarder`
@@ -76,10 +84,13 @@ impl Capability {
     /// `files.enabled`
     pub const FILES_ENABLED: Self = Self("files.enabled");
     /// `fs`
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     pub const FS: Self = Self("fs");
     /// `fs.fuse`
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     pub const FS_FUSE: Self = Self("fs.fuse");
     /// `fs.skills_per_session`
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     pub const FS_SKILLS_PER_SESSION: Self = Self("fs.skills_per_session");
     /// `mcp`
     pub const MCP: Self = Self("mcp");
@@ -107,6 +118,8 @@ impl Capability {
     pub const REMOTE_BRAIN_ENABLED: Self = Self("remote_brain.enabled");
     /// `session_files`
     pub const SESSION_FILES: Self = Self("session_files");
+    /// `session_files.memory`
+    pub const SESSION_FILES_MEMORY: Self = Self("session_files.memory");
     /// `shell`
     pub const SHELL: Self = Self("shell");
     /// `shell.enabled`
@@ -138,10 +151,12 @@ pub const ALL: &[Capability] = &[
     Capability("agent.enabled"),
     Capability("agent.file_inputs"),
     Capability("agent.harness"),
+    Capability("agent.history_rebuild"),
     Capability("agent.host_tools"),
     Capability("agent.input_by_reference"),
     Capability("agent.input_skills"),
     Capability("agent.mcp_tools"),
+    Capability("agent.platform_tools"),
     Capability("agent.steering"),
     Capability("agent.turn_resume"),
     Capability("agent.working_log"),
@@ -153,6 +168,8 @@ pub const ALL: &[Capability] = &[
     Capability("display.desktop"),
     Capability("display.native_webrtc"),
     Capability("display.rfb"),
+    Capability("display.screen_control"),
+    Capability("display.screen_live"),
     Capability("egress"),
     Capability("egress.forwarder"),
     Capability("files"),
@@ -173,6 +190,7 @@ pub const ALL: &[Capability] = &[
     Capability("remote_brain"),
     Capability("remote_brain.enabled"),
     Capability("session_files"),
+    Capability("session_files.memory"),
     Capability("shell"),
     Capability("shell.enabled"),
     Capability("skills"),

@@ -46,12 +46,14 @@ pub enum ToExecutor {
     /// Other sessions are untouched. Views in `copy_views` are copied instead.
     ///
     /// `fs.mount`, since `bma.executor.v1.1`, with the capability `fs.fuse`.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     FsMount(super::types::FsMountParams),
     /// Removes a session's file views and forgets their tokens.
     ///
     /// Succeeds also when nothing is mounted.
     ///
     /// `fs.unmount`, since `bma.executor.v1.1`, with the capability `fs.fuse`.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     FsUnmount(super::types::FsUnmountParams),
     /// Brings the user's reply to an interaction.
     ///
@@ -90,12 +92,28 @@ pub enum ToExecutor {
     ///
     /// `process.write`, since `bma.executor.v1.1`, with the capability `process.enabled`.
     ProcessWrite(super::types::ProcessWriteParams),
+    /// Gives a person the keyboard and mouse of a live screen, or takes them back.
+    ///
+    /// While a lease holds, only input signed by its holder gets through, and the agent's does not.
+    /// `release` and `handback` let go of every held key first, and `handback` also lets the agent
+    /// go on. The answer comes once the change is in force.
+    ///
+    /// `screen.control`, since `bma.executor.v1.1`, with the capability `display.screen_control`.
+    ScreenControl(super::types::ScreenControlParams),
+    /// Starts, prolongs or ends the machine's screen share in a media room.
+    ///
+    /// The share ends by itself unless it is renewed in time. Starting the same generation again is
+    /// harmless, and a higher one takes its place.
+    ///
+    /// `screen.live`, since `bma.executor.v1.1`, with the capability `display.screen_live`.
+    ScreenLive(super::types::ScreenLiveParams),
     /// Begins streaming the machine's screen over WebRTC.
     ///
     /// One screen session runs at a time: repeating the same one is harmless, and a different one
-    /// is refused. It grants no keyboard or mouse control.
+    /// is refused. It grants no keyboard or mouse control. `screen.live` succeeds it.
     ///
     /// `screen.start`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
+    #[deprecated(note = "the contract marks it as deprecated")]
     ScreenStart(super::types::ScreenStartParams),
     /// Ends a screen stream.
     ///
@@ -103,6 +121,7 @@ pub enum ToExecutor {
     /// stream running.
     ///
     /// `screen.stop`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
+    #[deprecated(note = "the contract marks it as deprecated")]
     ScreenStop(super::types::ScreenStopParams),
     /// Places a session on an executor that runs tools.
     ///
@@ -144,6 +163,13 @@ pub enum ToExecutor {
     ///
     /// `session_files.flush`, since `bma.executor.v1.1`, with the capability `session_files`.
     SessionFilesFlush(super::types::SessionFilesFlushParams),
+    /// Refreshes the machine's read-only copy of a session's memory stores.
+    ///
+    /// Comes before each turn of a session that has such stores. The session's `memory` folder is
+    /// made to match them, and its uploads are left alone. A failure fails the turn.
+    ///
+    /// `session_files.sync`, since `bma.executor.v1.1`, with the capability `session_files.memory`.
+    SessionFilesSync(super::types::SessionFilesSyncParams),
     /// Has the machine download, verify and install a skill revision.
     ///
     /// `skill.install`, since `bma.executor.v1.1`, with the capability `skills.install`.
@@ -233,6 +259,8 @@ impl ToExecutor {
             Self::ProcessStart(_) => "process.start",
             Self::ProcessTerminate(_) => "process.terminate",
             Self::ProcessWrite(_) => "process.write",
+            Self::ScreenControl(_) => "screen.control",
+            Self::ScreenLive(_) => "screen.live",
             Self::ScreenStart(_) => "screen.start",
             Self::ScreenStop(_) => "screen.stop",
             Self::SessionAssign(_) => "session.assign",
@@ -241,6 +269,7 @@ impl ToExecutor {
             Self::SessionCompactCancel(_) => "session.compact_cancel",
             Self::SessionStop(_) => "session.stop",
             Self::SessionFilesFlush(_) => "session_files.flush",
+            Self::SessionFilesSync(_) => "session_files.sync",
             Self::SkillInstall(_) => "skill.install",
             Self::TerminalAttach(_) => "terminal.attach",
             Self::TerminalClose(_) => "terminal.close",
@@ -290,6 +319,8 @@ impl Serialize for ToExecutor {
                 Message { method, params }.serialize(output)
             }
             Self::ProcessWrite(params) => Message { method, params }.serialize(output),
+            Self::ScreenControl(params) => Message { method, params }.serialize(output),
+            Self::ScreenLive(params) => Message { method, params }.serialize(output),
             Self::ScreenStart(params) => Message { method, params }.serialize(output),
             Self::ScreenStop(params) => Message { method, params }.serialize(output),
             Self::SessionAssign(params) => Message { method, params }.serialize(output),
@@ -300,6 +331,9 @@ impl Serialize for ToExecutor {
             }
             Self::SessionStop(params) => Message { method, params }.serialize(output),
             Self::SessionFilesFlush(params) => {
+                Message { method, params }.serialize(output)
+            }
+            Self::SessionFilesSync(params) => {
                 Message { method, params }.serialize(output)
             }
             Self::SkillInstall(params) => Message { method, params }.serialize(output),
@@ -342,6 +376,8 @@ impl<'de> Deserialize<'de> for ToExecutor {
             "process.start" => support::convert(params).map(Self::ProcessStart),
             "process.terminate" => support::convert(params).map(Self::ProcessTerminate),
             "process.write" => support::convert(params).map(Self::ProcessWrite),
+            "screen.control" => support::convert(params).map(Self::ScreenControl),
+            "screen.live" => support::convert(params).map(Self::ScreenLive),
             "screen.start" => support::convert(params).map(Self::ScreenStart),
             "screen.stop" => support::convert(params).map(Self::ScreenStop),
             "session.assign" => support::convert(params).map(Self::SessionAssign),
@@ -354,6 +390,7 @@ impl<'de> Deserialize<'de> for ToExecutor {
             "session_files.flush" => {
                 support::convert(params).map(Self::SessionFilesFlush)
             }
+            "session_files.sync" => support::convert(params).map(Self::SessionFilesSync),
             "skill.install" => support::convert(params).map(Self::SkillInstall),
             "terminal.attach" => support::convert(params).map(Self::TerminalAttach),
             "terminal.close" => support::convert(params).map(Self::TerminalClose),
@@ -388,6 +425,8 @@ impl fmt::Debug for ToExecutor {
             Self::ProcessStart(params) => shown.field(params),
             Self::ProcessTerminate(params) => shown.field(params),
             Self::ProcessWrite(params) => shown.field(params),
+            Self::ScreenControl(params) => shown.field(params),
+            Self::ScreenLive(params) => shown.field(params),
             Self::ScreenStart(params) => shown.field(params),
             Self::ScreenStop(params) => shown.field(params),
             Self::SessionAssign(params) => shown.field(params),
@@ -396,6 +435,7 @@ impl fmt::Debug for ToExecutor {
             Self::SessionCompactCancel(params) => shown.field(params),
             Self::SessionStop(params) => shown.field(params),
             Self::SessionFilesFlush(params) => shown.field(params),
+            Self::SessionFilesSync(params) => shown.field(params),
             Self::SkillInstall(params) => shown.field(params),
             Self::TerminalAttach(params) => shown.field(params),
             Self::TerminalClose(params) => shown.field(params),
@@ -522,7 +562,8 @@ pub enum ToHarness {
     ToolResult(super::types::ToolResultParams),
     /// Gets a new token for a turn's tools endpoint.
     ///
-    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch.
+    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch. It also
+    /// renews `platform_tools_mcp_token`, under the same member names.
     ///
     /// `tools_token.refresh`, since `bma.executor.v1.1`, with the capability `agent`.
     ToolsTokenRefresh(super::types::ToolsTokenRefreshParams),

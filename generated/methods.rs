@@ -141,6 +141,8 @@ pub const TABLE: &[&MethodInfo] = &[
     ProcessStatus::INFO,
     ProcessTerminate::INFO,
     ProcessWrite::INFO,
+    ScreenControl::INFO,
+    ScreenLive::INFO,
     ScreenStart::INFO,
     ScreenStop::INFO,
     SessionAssign::INFO,
@@ -155,6 +157,7 @@ pub const TABLE: &[&MethodInfo] = &[
     SessionStatus::INFO,
     SessionStop::INFO,
     SessionFilesFlush::INFO,
+    SessionFilesSync::INFO,
     SkillInstall::INFO,
     TerminalAttach::INFO,
     TerminalClose::INFO,
@@ -553,6 +556,7 @@ impl HarnessServes for ExecutorTokenRefresh {}
 /// Other sessions are untouched. Views in `copy_views` are copied instead.
 ///
 /// `fs.mount`, since `bma.executor.v1.1`, with the capability `fs.fuse`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct FsMount {}
@@ -568,7 +572,7 @@ impl Method for FsMount {
         capability: Some(Capability("fs.fuse")),
         idempotent_by: Some("session_id+view"),
         errors: &[-32012, -32603, -32602, -32011],
-        removed_in: None,
+        removed_in: Some("2.6.0-draft"),
     };
 }
 
@@ -580,6 +584,7 @@ impl ExecutorServes for FsMount {}
 /// Succeeds also when nothing is mounted.
 ///
 /// `fs.unmount`, since `bma.executor.v1.1`, with the capability `fs.fuse`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct FsUnmount {}
@@ -595,7 +600,7 @@ impl Method for FsUnmount {
         capability: Some(Capability("fs.fuse")),
         idempotent_by: Some("session_id"),
         errors: &[-32012, -32603, -32602],
-        removed_in: None,
+        removed_in: Some("2.6.0-draft"),
     };
 }
 
@@ -893,12 +898,70 @@ impl Method for ProcessWrite {
 impl sealed::Sealed for ProcessWrite {}
 impl Request for ProcessWrite {}
 impl ExecutorServes for ProcessWrite {}
+/// Gives a person the keyboard and mouse of a live screen, or takes them back.
+///
+/// While a lease holds, only input signed by its holder gets through, and the agent's does not.
+/// `release` and `handback` let go of every held key first, and `handback` also lets the agent
+/// go on. The answer comes once the change is in force.
+///
+/// `screen.control`, since `bma.executor.v1.1`, with the capability `display.screen_control`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ScreenControl {}
+impl Method for ScreenControl {
+    type Params = super::types::ScreenControlParams;
+    type Result = super::types::ScreenControlResult;
+    const INFO: &'static MethodInfo = &MethodInfo {
+        name: "screen.control",
+        direction: Direction::ToExecutor,
+        kind: Kind::Request,
+        channel: Some("control"),
+        since: "bma.executor.v1.1",
+        capability: Some(Capability("display.screen_control")),
+        idempotent_by: Some("lease_id"),
+        errors: &[-32012, -32602],
+        removed_in: None,
+    };
+}
+
+impl sealed::Sealed for ScreenControl {}
+impl Request for ScreenControl {}
+impl ExecutorServes for ScreenControl {}
+/// Starts, prolongs or ends the machine's screen share in a media room.
+///
+/// The share ends by itself unless it is renewed in time. Starting the same generation again is
+/// harmless, and a higher one takes its place.
+///
+/// `screen.live`, since `bma.executor.v1.1`, with the capability `display.screen_live`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ScreenLive {}
+impl Method for ScreenLive {
+    type Params = super::types::ScreenLiveParams;
+    type Result = super::types::ScreenLiveResult;
+    const INFO: &'static MethodInfo = &MethodInfo {
+        name: "screen.live",
+        direction: Direction::ToExecutor,
+        kind: Kind::Request,
+        channel: Some("control"),
+        since: "bma.executor.v1.1",
+        capability: Some(Capability("display.screen_live")),
+        idempotent_by: Some("session_id"),
+        errors: &[-32012, -32602, -32011],
+        removed_in: None,
+    };
+}
+
+impl sealed::Sealed for ScreenLive {}
+impl Request for ScreenLive {}
+impl ExecutorServes for ScreenLive {}
 /// Begins streaming the machine's screen over WebRTC.
 ///
 /// One screen session runs at a time: repeating the same one is harmless, and a different one
-/// is refused. It grants no keyboard or mouse control.
+/// is refused. It grants no keyboard or mouse control. `screen.live` succeeds it.
 ///
 /// `screen.start`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
+#[deprecated(note = "the contract marks it as deprecated")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ScreenStart {}
@@ -927,6 +990,7 @@ impl ExecutorServes for ScreenStart {}
 /// stream running.
 ///
 /// `screen.stop`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
+#[deprecated(note = "the contract marks it as deprecated")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ScreenStop {}
@@ -1279,6 +1343,34 @@ impl Method for SessionFilesFlush {
 impl sealed::Sealed for SessionFilesFlush {}
 impl Request for SessionFilesFlush {}
 impl ExecutorServes for SessionFilesFlush {}
+/// Refreshes the machine's read-only copy of a session's memory stores.
+///
+/// Comes before each turn of a session that has such stores. The session's `memory` folder is
+/// made to match them, and its uploads are left alone. A failure fails the turn.
+///
+/// `session_files.sync`, since `bma.executor.v1.1`, with the capability `session_files.memory`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SessionFilesSync {}
+impl Method for SessionFilesSync {
+    type Params = super::types::SessionFilesSyncParams;
+    type Result = super::types::SessionFilesSyncResult;
+    const INFO: &'static MethodInfo = &MethodInfo {
+        name: "session_files.sync",
+        direction: Direction::ToExecutor,
+        kind: Kind::Request,
+        channel: Some("control"),
+        since: "bma.executor.v1.1",
+        capability: Some(Capability("session_files.memory")),
+        idempotent_by: Some("agent_session_id"),
+        errors: &[-32012, -32602],
+        removed_in: None,
+    };
+}
+
+impl sealed::Sealed for SessionFilesSync {}
+impl Request for SessionFilesSync {}
+impl ExecutorServes for SessionFilesSync {}
 /// Has the machine download, verify and install a skill revision.
 ///
 /// `skill.install`, since `bma.executor.v1.1`, with the capability `skills.install`.
@@ -1495,7 +1587,8 @@ impl Request for ToolResult {}
 impl HarnessServes for ToolResult {}
 /// Gets a new token for a turn's tools endpoint.
 ///
-/// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch.
+/// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch. It also
+/// renews `platform_tools_mcp_token`, under the same member names.
 ///
 /// `tools_token.refresh`, since `bma.executor.v1.1`, with the capability `agent`.
 #[derive(Clone, Copy, Debug)]

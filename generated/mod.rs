@@ -70,4 +70,4 @@ pub mod types;
 pub use self::messages::{ToExecutor, ToHarness};
 /// The revision of the contract that these bindings come from.
 #[allow(dead_code)]
-pub const CONTRACT_VERSION: &str = "1.25.0";
+pub const CONTRACT_VERSION: &str = "2.6.0-draft";

@@ -232,6 +232,7 @@ impl<T: Transport> ExecutorStub<T> {
     ///
     /// # Errors
     /// Those of the transport, whose cancel safety this shares.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     pub fn fs_mount(
         &self,
         params: super::types::FsMountParams,
@@ -247,6 +248,7 @@ impl<T: Transport> ExecutorStub<T> {
     ///
     /// # Errors
     /// Those of the transport, whose cancel safety this shares.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     pub fn fs_unmount(
         &self,
         params: super::types::FsUnmountParams,
@@ -358,15 +360,51 @@ impl<T: Transport> ExecutorStub<T> {
         self.0.call::<methods::ProcessWrite>(params)
     }
 
+    /// Gives a person the keyboard and mouse of a live screen, or takes them back.
+    ///
+    /// While a lease holds, only input signed by its holder gets through, and the agent's does not.
+    /// `release` and `handback` let go of every held key first, and `handback` also lets the agent
+    /// go on. The answer comes once the change is in force.
+    ///
+    /// `screen.control`, since `bma.executor.v1.1`, with the capability `display.screen_control`.
+    ///
+    /// # Errors
+    /// Those of the transport, whose cancel safety this shares.
+    pub fn screen_control(
+        &self,
+        params: super::types::ScreenControlParams,
+    ) -> impl Future<
+        Output = Result<super::types::ScreenControlResult, T::Error>,
+    > + Send {
+        self.0.call::<methods::ScreenControl>(params)
+    }
+
+    /// Starts, prolongs or ends the machine's screen share in a media room.
+    ///
+    /// The share ends by itself unless it is renewed in time. Starting the same generation again is
+    /// harmless, and a higher one takes its place.
+    ///
+    /// `screen.live`, since `bma.executor.v1.1`, with the capability `display.screen_live`.
+    ///
+    /// # Errors
+    /// Those of the transport, whose cancel safety this shares.
+    pub fn screen_live(
+        &self,
+        params: super::types::ScreenLiveParams,
+    ) -> impl Future<Output = Result<super::types::ScreenLiveResult, T::Error>> + Send {
+        self.0.call::<methods::ScreenLive>(params)
+    }
+
     /// Begins streaming the machine's screen over WebRTC.
     ///
     /// One screen session runs at a time: repeating the same one is harmless, and a different one
-    /// is refused. It grants no keyboard or mouse control.
+    /// is refused. It grants no keyboard or mouse control. `screen.live` succeeds it.
     ///
     /// `screen.start`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
     ///
     /// # Errors
     /// Those of the transport, whose cancel safety this shares.
+    #[deprecated(note = "the contract marks it as deprecated")]
     pub fn screen_start(
         &self,
         params: super::types::ScreenStartParams,
@@ -383,6 +421,7 @@ impl<T: Transport> ExecutorStub<T> {
     ///
     /// # Errors
     /// Those of the transport, whose cancel safety this shares.
+    #[deprecated(note = "the contract marks it as deprecated")]
     pub fn screen_stop(
         &self,
         params: super::types::ScreenStopParams,
@@ -492,6 +531,24 @@ impl<T: Transport> ExecutorStub<T> {
         Output = Result<super::types::SessionFilesFlushResult, T::Error>,
     > + Send {
         self.0.call::<methods::SessionFilesFlush>(params)
+    }
+
+    /// Refreshes the machine's read-only copy of a session's memory stores.
+    ///
+    /// Comes before each turn of a session that has such stores. The session's `memory` folder is
+    /// made to match them, and its uploads are left alone. A failure fails the turn.
+    ///
+    /// `session_files.sync`, since `bma.executor.v1.1`, with the capability `session_files.memory`.
+    ///
+    /// # Errors
+    /// Those of the transport, whose cancel safety this shares.
+    pub fn session_files_sync(
+        &self,
+        params: super::types::SessionFilesSyncParams,
+    ) -> impl Future<
+        Output = Result<super::types::SessionFilesSyncResult, T::Error>,
+    > + Send {
+        self.0.call::<methods::SessionFilesSync>(params)
     }
 
     /// Has the machine download, verify and install a skill revision.
@@ -778,6 +835,7 @@ pub trait ExecutorHandler: Sync {
     ///
     /// # Errors
     /// The default refuses the call.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     fn handle_fs_mount(
         &self,
         params: super::types::FsMountParams,
@@ -797,6 +855,7 @@ pub trait ExecutorHandler: Sync {
     ///
     /// # Errors
     /// The default refuses the call.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     fn handle_fs_unmount(
         &self,
         params: super::types::FsUnmountParams,
@@ -946,15 +1005,61 @@ pub trait ExecutorHandler: Sync {
         >(Refusal::unserved_by_executor("process.write"), PhantomData)
     }
 
+    /// Gives a person the keyboard and mouse of a live screen, or takes them back.
+    ///
+    /// While a lease holds, only input signed by its holder gets through, and the agent's does not.
+    /// `release` and `handback` let go of every held key first, and `handback` also lets the agent
+    /// go on. The answer comes once the change is in force.
+    ///
+    /// `screen.control`, since `bma.executor.v1.1`, with the capability `display.screen_control`.
+    ///
+    /// # Errors
+    /// The default refuses the call.
+    fn handle_screen_control(
+        &self,
+        params: super::types::ScreenControlParams,
+    ) -> impl Future<
+        Output = Result<super::types::ScreenControlResult, Self::Error>,
+    > + Send {
+        drop(params);
+        Unserved::<
+            super::types::ScreenControlResult,
+            Self::Error,
+        >(Refusal::unserved_by_executor("screen.control"), PhantomData)
+    }
+
+    /// Starts, prolongs or ends the machine's screen share in a media room.
+    ///
+    /// The share ends by itself unless it is renewed in time. Starting the same generation again is
+    /// harmless, and a higher one takes its place.
+    ///
+    /// `screen.live`, since `bma.executor.v1.1`, with the capability `display.screen_live`.
+    ///
+    /// # Errors
+    /// The default refuses the call.
+    fn handle_screen_live(
+        &self,
+        params: super::types::ScreenLiveParams,
+    ) -> impl Future<
+        Output = Result<super::types::ScreenLiveResult, Self::Error>,
+    > + Send {
+        drop(params);
+        Unserved::<
+            super::types::ScreenLiveResult,
+            Self::Error,
+        >(Refusal::unserved_by_executor("screen.live"), PhantomData)
+    }
+
     /// Begins streaming the machine's screen over WebRTC.
     ///
     /// One screen session runs at a time: repeating the same one is harmless, and a different one
-    /// is refused. It grants no keyboard or mouse control.
+    /// is refused. It grants no keyboard or mouse control. `screen.live` succeeds it.
     ///
     /// `screen.start`, since `bma.executor.v1.1`, with the capability `display.native_webrtc`.
     ///
     /// # Errors
     /// The default refuses the call.
+    #[deprecated(note = "the contract marks it as deprecated")]
     fn handle_screen_start(
         &self,
         params: super::types::ScreenStartParams,
@@ -977,6 +1082,7 @@ pub trait ExecutorHandler: Sync {
     ///
     /// # Errors
     /// The default refuses the call.
+    #[deprecated(note = "the contract marks it as deprecated")]
     fn handle_screen_stop(
         &self,
         params: super::types::ScreenStopParams,
@@ -1118,6 +1224,28 @@ pub trait ExecutorHandler: Sync {
             super::types::SessionFilesFlushResult,
             Self::Error,
         >(Refusal::unserved_by_executor("session_files.flush"), PhantomData)
+    }
+
+    /// Refreshes the machine's read-only copy of a session's memory stores.
+    ///
+    /// Comes before each turn of a session that has such stores. The session's `memory` folder is
+    /// made to match them, and its uploads are left alone. A failure fails the turn.
+    ///
+    /// `session_files.sync`, since `bma.executor.v1.1`, with the capability `session_files.memory`.
+    ///
+    /// # Errors
+    /// The default refuses the call.
+    fn handle_session_files_sync(
+        &self,
+        params: super::types::SessionFilesSyncParams,
+    ) -> impl Future<
+        Output = Result<super::types::SessionFilesSyncResult, Self::Error>,
+    > + Send {
+        drop(params);
+        Unserved::<
+            super::types::SessionFilesSyncResult,
+            Self::Error,
+        >(Refusal::unserved_by_executor("session_files.sync"), PhantomData)
     }
 
     /// Has the machine download, verify and install a skill revision.
@@ -1360,6 +1488,8 @@ pub fn served_by_executor<H: ExecutorHandler + 'static>() -> Vec<&'static Method
         if_overridden::<methods::ProcessStart, H, _, _>(H::handle_process_start),
         if_overridden::<methods::ProcessTerminate, H, _, _>(H::handle_process_terminate),
         if_overridden::<methods::ProcessWrite, H, _, _>(H::handle_process_write),
+        if_overridden::<methods::ScreenControl, H, _, _>(H::handle_screen_control),
+        if_overridden::<methods::ScreenLive, H, _, _>(H::handle_screen_live),
         if_overridden::<methods::ScreenStart, H, _, _>(H::handle_screen_start),
         if_overridden::<methods::ScreenStop, H, _, _>(H::handle_screen_stop),
         if_overridden::<methods::SessionAssign, H, _, _>(H::handle_session_assign),
@@ -1378,6 +1508,12 @@ pub fn served_by_executor<H: ExecutorHandler + 'static>() -> Vec<&'static Method
             _,
             _,
         >(H::handle_session_files_flush),
+        if_overridden::<
+            methods::SessionFilesSync,
+            H,
+            _,
+            _,
+        >(H::handle_session_files_sync),
         if_overridden::<methods::SkillInstall, H, _, _>(H::handle_skill_install),
         if_overridden::<methods::TerminalAttach, H, _, _>(H::handle_terminal_attach),
         if_overridden::<methods::TerminalClose, H, _, _>(H::handle_terminal_close),
@@ -1563,6 +1699,28 @@ pub async fn dispatch_to_executor<H: ExecutorHandler>(
                 )?,
             )
         }
+        "screen.control" => {
+            Ok(
+                encode::<
+                    methods::ScreenControl,
+                >(
+                    &handler
+                        .handle_screen_control(decode::<methods::ScreenControl>(params)?)
+                        .await?,
+                )?,
+            )
+        }
+        "screen.live" => {
+            Ok(
+                encode::<
+                    methods::ScreenLive,
+                >(
+                    &handler
+                        .handle_screen_live(decode::<methods::ScreenLive>(params)?)
+                        .await?,
+                )?,
+            )
+        }
         "screen.start" => {
             Ok(
                 encode::<
@@ -1652,6 +1810,19 @@ pub async fn dispatch_to_executor<H: ExecutorHandler>(
                     &handler
                         .handle_session_files_flush(
                             decode::<methods::SessionFilesFlush>(params)?,
+                        )
+                        .await?,
+                )?,
+            )
+        }
+        "session_files.sync" => {
+            Ok(
+                encode::<
+                    methods::SessionFilesSync,
+                >(
+                    &handler
+                        .handle_session_files_sync(
+                            decode::<methods::SessionFilesSync>(params)?,
                         )
                         .await?,
                 )?,
@@ -2055,7 +2226,8 @@ impl<T: Transport> HarnessStub<T> {
 
     /// Gets a new token for a turn's tools endpoint.
     ///
-    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch.
+    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch. It also
+    /// renews `platform_tools_mcp_token`, under the same member names.
     ///
     /// `tools_token.refresh`, since `bma.executor.v1.1`, with the capability `agent`.
     ///
@@ -2452,7 +2624,8 @@ pub trait HarnessHandler: Sync {
 
     /// Gets a new token for a turn's tools endpoint.
     ///
-    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch.
+    /// Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch. It also
+    /// renews `platform_tools_mcp_token`, under the same member names.
     ///
     /// `tools_token.refresh`, since `bma.executor.v1.1`, with the capability `agent`.
     ///

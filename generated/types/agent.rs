@@ -23,6 +23,10 @@ pub struct AgentCapability {
     /// The third-party agents installed here.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub harnesses: ::std::option::Option<::std::vec::Vec<types::AgentHarnessCapability>>,
+    /// It reads `session.history` whenever it holds nothing of a session, and never runs a turn
+    /// without that past. Only such a session can be forked.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub history_rebuild: ::std::option::Option<bool>,
     /// It offers the model the computer-use tools of a turn's configuration.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub host_tools: ::std::option::Option<bool>,
@@ -62,6 +66,10 @@ pub struct AgentCapability {
     pub platform_credentials: ::std::option::Option<
         ::std::vec::Vec<types::AgentCapabilityPlatformCredentialsItem>,
     >,
+    /// It offers the model the tools that the platform itself runs, and reports the files that they
+    /// make.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub platform_tools: ::std::option::Option<bool>,
     /// It reads new input before each model request, and always within the turn that accepted it.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub steering: ::std::option::Option<bool>,
@@ -86,6 +94,7 @@ impl AgentCapability {
             file_inputs: None,
             harness: None,
             harnesses: None,
+            history_rebuild: None,
             host_tools: None,
             input_by_reference: None,
             input_skills: None,
@@ -95,6 +104,7 @@ impl AgentCapability {
             models: None,
             permission_modes: None,
             platform_credentials: None,
+            platform_tools: None,
             steering: None,
             turn_resume: None,
             working_log: None,
@@ -137,6 +147,13 @@ impl AgentCapability {
         harnesses: ::std::vec::Vec<types::AgentHarnessCapability>,
     ) -> Self {
         self.harnesses = Some(harnesses);
+        self
+    }
+
+    /// Sets `history_rebuild`.
+    #[must_use]
+    pub fn with_history_rebuild(mut self, history_rebuild: bool) -> Self {
+        self.history_rebuild = Some(history_rebuild);
         self
     }
 
@@ -214,6 +231,13 @@ impl AgentCapability {
         self
     }
 
+    /// Sets `platform_tools`.
+    #[must_use]
+    pub fn with_platform_tools(mut self, platform_tools: bool) -> Self {
+        self.platform_tools = Some(platform_tools);
+        self
+    }
+
     /// Sets `steering`.
     #[must_use]
     pub fn with_steering(mut self, steering: bool) -> Self {
@@ -263,6 +287,7 @@ impl ::std::fmt::Debug for AgentCapability {
             .typed("file_inputs", self.file_inputs.as_ref())
             .typed("harness", self.harness.as_ref())
             .typed("harnesses", self.harnesses.as_ref())
+            .typed("history_rebuild", self.history_rebuild.as_ref())
             .typed("host_tools", self.host_tools.as_ref())
             .typed("input_by_reference", self.input_by_reference.as_ref())
             .typed("input_skills", self.input_skills.as_ref())
@@ -272,6 +297,7 @@ impl ::std::fmt::Debug for AgentCapability {
             .typed("models", self.models.as_ref())
             .typed("permission_modes", self.permission_modes.as_ref())
             .typed("platform_credentials", self.platform_credentials.as_ref())
+            .typed("platform_tools", self.platform_tools.as_ref())
             .typed("steering", self.steering.as_ref())
             .typed("turn_resume", self.turn_resume.as_ref())
             .typed("working_log", self.working_log.as_ref())
@@ -287,6 +313,8 @@ pub enum AgentCapabilityPlatformCredentialsItem {
     BrainTools,
     /// `"harness_model"`
     HarnessModel,
+    /// `"platform_tools"`
+    PlatformTools,
     #[doc(hidden)]
     #[non_exhaustive]
     __Unknown(::std::boxed::Box<str>),
@@ -299,6 +327,7 @@ impl AgentCapabilityPlatformCredentialsItem {
         const KNOWN: &[AgentCapabilityPlatformCredentialsItem] = &[
             AgentCapabilityPlatformCredentialsItem::BrainTools,
             AgentCapabilityPlatformCredentialsItem::HarnessModel,
+            AgentCapabilityPlatformCredentialsItem::PlatformTools,
         ];
         KNOWN
     }
@@ -309,6 +338,7 @@ impl AgentCapabilityPlatformCredentialsItem {
         match self {
             Self::BrainTools => "brain_tools",
             Self::HarnessModel => "harness_model",
+            Self::PlatformTools => "platform_tools",
             Self::__Unknown(value) => value,
         }
     }
@@ -319,6 +349,7 @@ impl ::std::convert::From<&str> for AgentCapabilityPlatformCredentialsItem {
         match value {
             "brain_tools" => Self::BrainTools,
             "harness_model" => Self::HarnessModel,
+            "platform_tools" => Self::PlatformTools,
             _ => Self::__Unknown(value.into()),
         }
     }
@@ -2048,6 +2079,11 @@ impl ::std::fmt::Debug for AgentThinkingEvent {
 pub struct AgentToolResultEvent {
     #[serde(rename = "type")]
     type_: support::Fixed<AgentToolResultEvent, 0>,
+    /// The session files that the call made.
+    ///
+    /// The contract says of it: `maxItems: 8`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub bma_files: ::std::option::Option<::std::vec::Vec<types::ToolResultFile>>,
     /// The member `content`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub content: ::std::option::Option<::std::vec::Vec<types::ContentBlock>>,
@@ -2066,11 +2102,22 @@ impl AgentToolResultEvent {
     pub fn new(tool_use_id: impl ::std::convert::Into<::std::string::String>) -> Self {
         Self {
             type_: support::Fixed::default(),
+            bma_files: None,
             content: None,
             is_error: None,
             tool_use_id: tool_use_id.into(),
             __unknown: support::Members::new(),
         }
+    }
+
+    /// Sets `bma_files`.
+    #[must_use]
+    pub fn with_bma_files(
+        mut self,
+        bma_files: ::std::vec::Vec<types::ToolResultFile>,
+    ) -> Self {
+        self.bma_files = Some(bma_files);
+        self
     }
 
     /// Sets `content`.
@@ -2116,6 +2163,7 @@ impl support::HasConstant<0> for AgentToolResultEvent {
 impl ::std::fmt::Debug for AgentToolResultEvent {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("AgentToolResultEvent"))
+            .typed("bma_files", self.bma_files.as_ref())
             .typed("content", self.content.as_ref())
             .typed("is_error", self.is_error.as_ref())
             .typed("tool_use_id", Some(&self.tool_use_id))
@@ -2248,6 +2296,12 @@ pub struct AgentTurnConfig {
     /// One of the declared modes.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub permission_mode: ::std::option::Option<::std::string::String>,
+    /// The platform's own tools to offer, run through the turn's tools endpoint. One named like a
+    /// tool of the agent gets -32602.
+    ///
+    /// The contract says of it: `maxItems: 16`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub platform_tools: ::std::option::Option<::std::vec::Vec<types::PlatformTool>>,
     /// Instructions to add to the system prompt.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub system: ::std::option::Option<::std::string::String>,
@@ -2273,6 +2327,7 @@ impl AgentTurnConfig {
             mcp_tools: None,
             model: None,
             permission_mode: None,
+            platform_tools: None,
             system: None,
             thinking_level: None,
             __unknown: support::Members::new(),
@@ -2379,6 +2434,16 @@ impl AgentTurnConfig {
         self
     }
 
+    /// Sets `platform_tools`.
+    #[must_use]
+    pub fn with_platform_tools(
+        mut self,
+        platform_tools: ::std::vec::Vec<types::PlatformTool>,
+    ) -> Self {
+        self.platform_tools = Some(platform_tools);
+        self
+    }
+
     /// Sets `system`.
     #[must_use]
     pub fn with_system(
@@ -2431,6 +2496,7 @@ impl ::std::fmt::Debug for AgentTurnConfig {
             .typed("mcp_tools", self.mcp_tools.as_ref())
             .typed("model", self.model.as_ref())
             .typed("permission_mode", self.permission_mode.as_ref())
+            .typed("platform_tools", self.platform_tools.as_ref())
             .typed("system", self.system.as_ref())
             .typed("thinking_level", self.thinking_level.as_ref())
             .finish(&self.__unknown)
@@ -4109,6 +4175,202 @@ impl ::std::fmt::Debug for ModelTokenRefreshResult {
             .typed("model_base_url", Some(&self.model_base_url))
             .typed("model_token", Some(&self.model_token))
             .finish(&self.__unknown)
+    }
+}
+
+/// A tool that runs at the platform, and on no machine.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct PlatformTool {
+    /// What the model is told about it.
+    ///
+    /// The contract says of it: `minLength: 1`.
+    pub description: ::std::string::String,
+    /// A JSON Schema, to pass to the model unchanged.
+    #[serde(deserialize_with = "support::or_empty::<false, false, _, _>")]
+    pub input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
+    /// The member `name`.
+    pub name: types::PlatformToolName,
+    /// Holds unless `tool_policy` names the tool.
+    pub permission: types::PlatformToolPermission,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl PlatformTool {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        description: impl ::std::convert::Into<::std::string::String>,
+        input_schema: ::serde_json::Map<::std::string::String, ::serde_json::Value>,
+        name: types::PlatformToolName,
+        permission: types::PlatformToolPermission,
+    ) -> Self {
+        Self {
+            description: description.into(),
+            input_schema,
+            name,
+            permission,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for PlatformTool {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("PlatformTool"))
+            .typed("description", Some(&self.description))
+            .json("input_schema", Some(&self.input_schema))
+            .typed("name", Some(&self.name))
+            .typed("permission", Some(&self.permission))
+            .finish(&self.__unknown)
+    }
+}
+
+/// The contract's `PlatformTool.name`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PlatformToolName {
+    /// `"generate_image"`
+    GenerateImage,
+    #[doc(hidden)]
+    #[non_exhaustive]
+    __Unknown(::std::boxed::Box<str>),
+}
+
+impl PlatformToolName {
+    /// The values that the contract lists.
+    #[must_use]
+    pub fn known() -> &'static [Self] {
+        const KNOWN: &[PlatformToolName] = &[PlatformToolName::GenerateImage];
+        KNOWN
+    }
+
+    /// The value on the wire, whether or not the contract lists it.
+    #[must_use]
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::GenerateImage => "generate_image",
+            Self::__Unknown(value) => value,
+        }
+    }
+}
+
+impl ::std::convert::From<&str> for PlatformToolName {
+    fn from(value: &str) -> Self {
+        match value {
+            "generate_image" => Self::GenerateImage,
+            _ => Self::__Unknown(value.into()),
+        }
+    }
+}
+
+impl ::std::fmt::Display for PlatformToolName {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl ::serde::Serialize for PlatformToolName {
+    fn serialize<S_: ::serde::Serializer>(
+        &self,
+        output: S_,
+    ) -> ::std::result::Result<S_::Ok, S_::Error> {
+        output.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> ::serde::Deserialize<'de> for PlatformToolName {
+    fn deserialize<D_: ::serde::Deserializer<'de>>(
+        input: D_,
+    ) -> ::std::result::Result<Self, D_::Error> {
+        support::Text::deserialize(input).map(|text| Self::from(&*text.0))
+    }
+}
+
+/// Holds unless `tool_policy` names the tool.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PlatformToolPermission {
+    /// `"allow"`
+    Allow,
+    /// `"ask"`
+    Ask,
+    #[doc(hidden)]
+    #[non_exhaustive]
+    __Unknown(::std::boxed::Box<str>),
+}
+
+impl PlatformToolPermission {
+    /// The values that the contract lists.
+    #[must_use]
+    pub fn known() -> &'static [Self] {
+        const KNOWN: &[PlatformToolPermission] = &[
+            PlatformToolPermission::Allow,
+            PlatformToolPermission::Ask,
+        ];
+        KNOWN
+    }
+
+    /// The value on the wire, whether or not the contract lists it.
+    #[must_use]
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Allow => "allow",
+            Self::Ask => "ask",
+            Self::__Unknown(value) => value,
+        }
+    }
+}
+
+impl ::std::convert::From<&str> for PlatformToolPermission {
+    fn from(value: &str) -> Self {
+        match value {
+            "allow" => Self::Allow,
+            "ask" => Self::Ask,
+            _ => Self::__Unknown(value.into()),
+        }
+    }
+}
+
+impl ::std::fmt::Display for PlatformToolPermission {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl ::serde::Serialize for PlatformToolPermission {
+    fn serialize<S_: ::serde::Serializer>(
+        &self,
+        output: S_,
+    ) -> ::std::result::Result<S_::Ok, S_::Error> {
+        output.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> ::serde::Deserialize<'de> for PlatformToolPermission {
+    fn deserialize<D_: ::serde::Deserializer<'de>>(
+        input: D_,
+    ) -> ::std::result::Result<Self, D_::Error> {
+        support::Text::deserialize(input).map(|text| Self::from(&*text.0))
     }
 }
 

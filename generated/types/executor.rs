@@ -90,6 +90,7 @@ pub struct Capabilities {
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub files: ::std::option::Option<::std::boxed::Box<types::FilesCapability>>,
     /// The member `fs`.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub fs: ::std::option::Option<::std::boxed::Box<types::FsCapability>>,
     /// The member `mcp`.
@@ -199,6 +200,7 @@ impl Capabilities {
     }
 
     /// Sets `fs`.
+    #[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
     #[must_use]
     pub fn with_fs(mut self, fs: types::FsCapability) -> Self {
         self.fs = Some(::std::boxed::Box::new(fs));
@@ -363,12 +365,18 @@ pub struct DisplayCapability {
     /// It runs a desktop that sessions can join.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub desktop: ::std::option::Option<bool>,
-    /// It can stream its own screen.
+    /// It can stream its own screen in the older way. Never beside `screen_live`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub native_webrtc: ::std::option::Option<bool>,
     /// Over the remote framebuffer protocol.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub rfb: ::std::option::Option<bool>,
+    /// A person can also work that screen.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub screen_control: ::std::option::Option<bool>,
+    /// It can share its screen in a media room.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub screen_live: ::std::option::Option<bool>,
     #[serde(flatten)]
     __unknown: support::Members,
 }
@@ -381,6 +389,8 @@ impl DisplayCapability {
             desktop: None,
             native_webrtc: None,
             rfb: None,
+            screen_control: None,
+            screen_live: None,
             __unknown: support::Members::new(),
         }
     }
@@ -403,6 +413,20 @@ impl DisplayCapability {
     #[must_use]
     pub fn with_rfb(mut self, rfb: bool) -> Self {
         self.rfb = Some(rfb);
+        self
+    }
+
+    /// Sets `screen_control`.
+    #[must_use]
+    pub fn with_screen_control(mut self, screen_control: bool) -> Self {
+        self.screen_control = Some(screen_control);
+        self
+    }
+
+    /// Sets `screen_live`.
+    #[must_use]
+    pub fn with_screen_live(mut self, screen_live: bool) -> Self {
+        self.screen_live = Some(screen_live);
         self
     }
 
@@ -431,6 +455,8 @@ impl ::std::fmt::Debug for DisplayCapability {
             .typed("desktop", self.desktop.as_ref())
             .typed("native_webrtc", self.native_webrtc.as_ref())
             .typed("rfb", self.rfb.as_ref())
+            .typed("screen_control", self.screen_control.as_ref())
+            .typed("screen_live", self.screen_live.as_ref())
             .finish(&self.__unknown)
     }
 }
@@ -1235,6 +1261,7 @@ impl ::std::fmt::Debug for FilesCapability {
 }
 
 /// Support for showing session files as directories. For machines only.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsCapability {
@@ -1325,6 +1352,7 @@ impl ::std::fmt::Debug for FsCapability {
 }
 
 /// The contract's `FsCapability.copy_views[]`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FsCapabilityCopyViewsItem {
@@ -1654,6 +1682,108 @@ impl ::std::fmt::Debug for RemoteBrainCapability {
     }
 }
 
+/// Whether the change of control is in force.
+///
+/// The contract says of it: `additionalProperties: false`.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct ScreenControlResult {
+    /// The member `accepted`.
+    pub accepted: bool,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl ScreenControlResult {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(accepted: bool) -> Self {
+        Self {
+            accepted,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for ScreenControlResult {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("ScreenControlResult"))
+            .typed("accepted", Some(&self.accepted))
+            .finish(&self.__unknown)
+    }
+}
+
+/// Whether the command took hold.
+///
+/// The contract says of it: `additionalProperties: false`.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct ScreenLiveResult {
+    /// The member `accepted`.
+    pub accepted: bool,
+    /// The video is going out. Only a start says so.
+    pub published: bool,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl ScreenLiveResult {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(accepted: bool, published: bool) -> Self {
+        Self {
+            accepted,
+            published,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for ScreenLiveResult {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("ScreenLiveResult"))
+            .typed("accepted", Some(&self.accepted))
+            .typed("published", Some(&self.published))
+            .finish(&self.__unknown)
+    }
+}
+
 /// Whether the screen stream began.
 ///
 /// The contract says of it: `additionalProperties: false`.
@@ -1709,6 +1839,12 @@ impl ::std::fmt::Debug for ScreenStartResult {
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct ScreenStopResult {
+    /// The capture is paused, and can be reopened.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub projection_retained: ::std::option::Option<bool>,
+    /// The capture has ended, or there was none.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub projection_stopped: ::std::option::Option<bool>,
     /// The member `stopped`.
     pub stopped: bool,
     #[serde(flatten)]
@@ -1720,9 +1856,25 @@ impl ScreenStopResult {
     #[must_use]
     pub fn new(stopped: bool) -> Self {
         Self {
+            projection_retained: None,
+            projection_stopped: None,
             stopped,
             __unknown: support::Members::new(),
         }
+    }
+
+    /// Sets `projection_retained`.
+    #[must_use]
+    pub fn with_projection_retained(mut self, projection_retained: bool) -> Self {
+        self.projection_retained = Some(projection_retained);
+        self
+    }
+
+    /// Sets `projection_stopped`.
+    #[must_use]
+    pub fn with_projection_stopped(mut self, projection_stopped: bool) -> Self {
+        self.projection_stopped = Some(projection_stopped);
+        self
     }
 
     /// A copy of the member with this wire name, whether or not the contract knows it.
@@ -1747,6 +1899,8 @@ impl ScreenStopResult {
 impl ::std::fmt::Debug for ScreenStopResult {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("ScreenStopResult"))
+            .typed("projection_retained", self.projection_retained.as_ref())
+            .typed("projection_stopped", self.projection_stopped.as_ref())
             .typed("stopped", Some(&self.stopped))
             .finish(&self.__unknown)
     }
@@ -1757,6 +1911,9 @@ impl ::std::fmt::Debug for ScreenStopResult {
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct SessionFilesCapability {
+    /// It also mirrors a session's memory stores into `memory`, read-only.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub memory: ::std::option::Option<bool>,
     /// The parent of those folders: absolute, normalised and with no final slash.
     ///
     /// The contract says of it: `minLength: 2`.
@@ -1770,9 +1927,17 @@ impl SessionFilesCapability {
     #[must_use]
     pub fn new(root: impl ::std::convert::Into<::std::string::String>) -> Self {
         Self {
+            memory: None,
             root: root.into(),
             __unknown: support::Members::new(),
         }
+    }
+
+    /// Sets `memory`.
+    #[must_use]
+    pub fn with_memory(mut self, memory: bool) -> Self {
+        self.memory = Some(memory);
+        self
     }
 
     /// A copy of the member with this wire name, whether or not the contract knows it.
@@ -1797,6 +1962,7 @@ impl SessionFilesCapability {
 impl ::std::fmt::Debug for SessionFilesCapability {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("SessionFilesCapability"))
+            .typed("memory", self.memory.as_ref())
             .typed("root", Some(&self.root))
             .finish(&self.__unknown)
     }

@@ -2,6 +2,7 @@
 
 use super::super::{support, types};
 /// A file or directory in a view, as the file service lists it.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsEntry {
@@ -95,6 +96,7 @@ impl ::std::fmt::Debug for FsEntry {
 }
 
 /// The contract's `FsEntry.type`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FsEntryType {
@@ -160,6 +162,7 @@ impl<'de> ::serde::Deserialize<'de> for FsEntryType {
 }
 
 /// A view and the place where it should appear.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsMount {
@@ -252,6 +255,7 @@ impl ::std::fmt::Debug for FsMount {
 }
 
 /// Whether all views are in place. After a failure none is.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsMountResult {
@@ -329,6 +333,7 @@ impl ::std::fmt::Debug for FsMountResult {
 }
 
 /// The contract's `FsMountResult.state`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FsMountResultState {
@@ -397,6 +402,7 @@ impl<'de> ::serde::Deserialize<'de> for FsMountResultState {
 }
 
 /// Whether the views are gone.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsUnmountResult {
@@ -479,6 +485,7 @@ impl ::std::fmt::Debug for FsUnmountResult {
 }
 
 /// The contract's `FsUnmountResult.state`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FsUnmountResultState {
@@ -685,6 +692,136 @@ impl ::serde::Serialize for SessionFilesFlushResultState {
 }
 
 impl<'de> ::serde::Deserialize<'de> for SessionFilesFlushResultState {
+    fn deserialize<D_: ::serde::Deserializer<'de>>(
+        input: D_,
+    ) -> ::std::result::Result<Self, D_::Error> {
+        support::Text::deserialize(input).map(|text| Self::from(&*text.0))
+    }
+}
+
+/// Whether the machine's copy now matches the memory stores.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct SessionFilesSyncResult {
+    /// The member `error`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub error: ::std::option::Option<::std::string::String>,
+    /// The member `state`.
+    pub state: types::SessionFilesSyncResultState,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl SessionFilesSyncResult {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(state: types::SessionFilesSyncResultState) -> Self {
+        Self {
+            error: None,
+            state,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// Sets `error`.
+    #[must_use]
+    pub fn with_error(
+        mut self,
+        error: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.error = Some(error.into());
+        self
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for SessionFilesSyncResult {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("SessionFilesSyncResult"))
+            .typed("error", self.error.as_ref())
+            .typed("state", Some(&self.state))
+            .finish(&self.__unknown)
+    }
+}
+
+/// The contract's `SessionFilesSyncResult.state`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SessionFilesSyncResultState {
+    /// `"failed"`
+    Failed,
+    /// `"synced"`
+    Synced,
+    #[doc(hidden)]
+    #[non_exhaustive]
+    __Unknown(::std::boxed::Box<str>),
+}
+
+impl SessionFilesSyncResultState {
+    /// The values that the contract lists.
+    #[must_use]
+    pub fn known() -> &'static [Self] {
+        const KNOWN: &[SessionFilesSyncResultState] = &[
+            SessionFilesSyncResultState::Failed,
+            SessionFilesSyncResultState::Synced,
+        ];
+        KNOWN
+    }
+
+    /// The value on the wire, whether or not the contract lists it.
+    #[must_use]
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Failed => "failed",
+            Self::Synced => "synced",
+            Self::__Unknown(value) => value,
+        }
+    }
+}
+
+impl ::std::convert::From<&str> for SessionFilesSyncResultState {
+    fn from(value: &str) -> Self {
+        match value {
+            "failed" => Self::Failed,
+            "synced" => Self::Synced,
+            _ => Self::__Unknown(value.into()),
+        }
+    }
+}
+
+impl ::std::fmt::Display for SessionFilesSyncResultState {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl ::serde::Serialize for SessionFilesSyncResultState {
+    fn serialize<S_: ::serde::Serializer>(
+        &self,
+        output: S_,
+    ) -> ::std::result::Result<S_::Ok, S_::Error> {
+        output.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> ::serde::Deserialize<'de> for SessionFilesSyncResultState {
     fn deserialize<D_: ::serde::Deserializer<'de>>(
         input: D_,
     ) -> ::std::result::Result<Self, D_::Error> {

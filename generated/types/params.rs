@@ -618,6 +618,7 @@ impl ::std::fmt::Debug for ExecutorTokenRefreshParams {
 }
 
 /// The contract's `fs.mount.params`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsMountParams {
@@ -680,6 +681,7 @@ impl ::std::fmt::Debug for FsMountParams {
 }
 
 /// The contract's `fs.unmount.params`.
+#[deprecated(note = "removed in revision 2.6.0-draft of the contract")]
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct FsUnmountParams {
@@ -1793,6 +1795,449 @@ impl ::std::fmt::Debug for ProcessWriteParams {
     }
 }
 
+/// The contract's `screen.control.params`.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct ScreenControlParams {
+    /// The member `action`.
+    pub action: types::ScreenControlParamsAction,
+    /// Never falls while the executor runs.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
+    pub epoch: i64,
+    /// When the lease ends, in Unix milliseconds.
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
+    pub expires_at_ms: ::std::option::Option<i64>,
+    /// Who the holder is in the media room. For `grant` and `renew`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub identity: ::std::option::Option<::std::string::String>,
+    /// The holder's public Ed25519 key, in unpadded base64url. For `grant` and `renew`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub input_key: ::std::option::Option<::std::string::String>,
+    /// The member `lease_id`.
+    pub lease_id: ::std::string::String,
+    /// The member `machine_id`.
+    pub machine_id: ::std::string::String,
+    /// The capture, as in `screen.live`.
+    pub session_id: ::std::string::String,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl ScreenControlParams {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        action: types::ScreenControlParamsAction,
+        epoch: i64,
+        lease_id: impl ::std::convert::Into<::std::string::String>,
+        machine_id: impl ::std::convert::Into<::std::string::String>,
+        session_id: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        Self {
+            action,
+            epoch,
+            expires_at_ms: None,
+            identity: None,
+            input_key: None,
+            lease_id: lease_id.into(),
+            machine_id: machine_id.into(),
+            session_id: session_id.into(),
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// Sets `expires_at_ms`.
+    #[must_use]
+    pub fn with_expires_at_ms(mut self, expires_at_ms: i64) -> Self {
+        self.expires_at_ms = Some(expires_at_ms);
+        self
+    }
+
+    /// Sets `identity`.
+    #[must_use]
+    pub fn with_identity(
+        mut self,
+        identity: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.identity = Some(identity.into());
+        self
+    }
+
+    /// Sets `input_key`.
+    #[must_use]
+    pub fn with_input_key(
+        mut self,
+        input_key: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.input_key = Some(input_key.into());
+        self
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for ScreenControlParams {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("ScreenControlParams"))
+            .typed("action", Some(&self.action))
+            .typed("epoch", Some(&self.epoch))
+            .typed("expires_at_ms", self.expires_at_ms.as_ref())
+            .typed("identity", self.identity.as_ref())
+            .typed("input_key", self.input_key.as_ref())
+            .typed("lease_id", Some(&self.lease_id))
+            .typed("machine_id", Some(&self.machine_id))
+            .typed("session_id", Some(&self.session_id))
+            .finish(&self.__unknown)
+    }
+}
+
+/// The contract's `screen.control.params.action`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ScreenControlParamsAction {
+    /// `"grant"`
+    Grant,
+    /// `"handback"`
+    Handback,
+    /// `"release"`
+    Release,
+    /// `"renew"`
+    Renew,
+    #[doc(hidden)]
+    #[non_exhaustive]
+    __Unknown(::std::boxed::Box<str>),
+}
+
+impl ScreenControlParamsAction {
+    /// The values that the contract lists.
+    #[must_use]
+    pub fn known() -> &'static [Self] {
+        const KNOWN: &[ScreenControlParamsAction] = &[
+            ScreenControlParamsAction::Grant,
+            ScreenControlParamsAction::Handback,
+            ScreenControlParamsAction::Release,
+            ScreenControlParamsAction::Renew,
+        ];
+        KNOWN
+    }
+
+    /// The value on the wire, whether or not the contract lists it.
+    #[must_use]
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Grant => "grant",
+            Self::Handback => "handback",
+            Self::Release => "release",
+            Self::Renew => "renew",
+            Self::__Unknown(value) => value,
+        }
+    }
+}
+
+impl ::std::convert::From<&str> for ScreenControlParamsAction {
+    fn from(value: &str) -> Self {
+        match value {
+            "grant" => Self::Grant,
+            "handback" => Self::Handback,
+            "release" => Self::Release,
+            "renew" => Self::Renew,
+            _ => Self::__Unknown(value.into()),
+        }
+    }
+}
+
+impl ::std::fmt::Display for ScreenControlParamsAction {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl ::serde::Serialize for ScreenControlParamsAction {
+    fn serialize<S_: ::serde::Serializer>(
+        &self,
+        output: S_,
+    ) -> ::std::result::Result<S_::Ok, S_::Error> {
+        output.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> ::serde::Deserialize<'de> for ScreenControlParamsAction {
+    fn deserialize<D_: ::serde::Deserializer<'de>>(
+        input: D_,
+    ) -> ::std::result::Result<Self, D_::Error> {
+        support::Text::deserialize(input).map(|text| Self::from(&*text.0))
+    }
+}
+
+/// The contract's `screen.live.params`.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct ScreenLiveParams {
+    /// The member `desktop_session_id`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub desktop_session_id: ::std::option::Option<::std::string::String>,
+    /// When the share ends unless renewed, in Unix milliseconds.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
+    pub expires_at_ms: i64,
+    /// The member `generation`.
+    ///
+    /// The contract says of it: `minimum: 1`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
+    pub generation: i64,
+    /// The member `height`.
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
+    pub height: ::std::option::Option<i64>,
+    /// Another machine's id gets -32602.
+    pub machine_id: ::std::string::String,
+    /// The member `publisher_identity`.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub publisher_identity: ::std::option::Option<::std::string::String>,
+    /// The member `request_id`.
+    pub request_id: ::std::string::String,
+    /// The member `room`.
+    pub room: ::std::string::String,
+    /// Names this one capture, and no desktop session.
+    pub session_id: ::std::string::String,
+    /// Admits the machine to the room, for a start. Keep it out of logs.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub token: ::std::option::Option<::std::string::String>,
+    /// The member `type`.
+    #[serde(rename = "type")]
+    pub type_: types::ScreenLiveParamsType,
+    /// The media server's signalling address. For a start.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub url: ::std::option::Option<::std::string::String>,
+    /// The size wished for at a start, with `height`. A real screen keeps its own.
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
+    pub width: ::std::option::Option<i64>,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl ScreenLiveParams {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        expires_at_ms: i64,
+        generation: i64,
+        machine_id: impl ::std::convert::Into<::std::string::String>,
+        request_id: impl ::std::convert::Into<::std::string::String>,
+        room: impl ::std::convert::Into<::std::string::String>,
+        session_id: impl ::std::convert::Into<::std::string::String>,
+        type_: types::ScreenLiveParamsType,
+    ) -> Self {
+        Self {
+            desktop_session_id: None,
+            expires_at_ms,
+            generation,
+            height: None,
+            machine_id: machine_id.into(),
+            publisher_identity: None,
+            request_id: request_id.into(),
+            room: room.into(),
+            session_id: session_id.into(),
+            token: None,
+            type_,
+            url: None,
+            width: None,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// Sets `desktop_session_id`.
+    #[must_use]
+    pub fn with_desktop_session_id(
+        mut self,
+        desktop_session_id: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.desktop_session_id = Some(desktop_session_id.into());
+        self
+    }
+
+    /// Sets `height`.
+    #[must_use]
+    pub fn with_height(mut self, height: i64) -> Self {
+        self.height = Some(height);
+        self
+    }
+
+    /// Sets `publisher_identity`.
+    #[must_use]
+    pub fn with_publisher_identity(
+        mut self,
+        publisher_identity: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.publisher_identity = Some(publisher_identity.into());
+        self
+    }
+
+    /// Sets `token`.
+    #[must_use]
+    pub fn with_token(
+        mut self,
+        token: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// Sets `url`.
+    #[must_use]
+    pub fn with_url(
+        mut self,
+        url: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.url = Some(url.into());
+        self
+    }
+
+    /// Sets `width`.
+    #[must_use]
+    pub fn with_width(mut self, width: i64) -> Self {
+        self.width = Some(width);
+        self
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for ScreenLiveParams {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("ScreenLiveParams"))
+            .typed("desktop_session_id", self.desktop_session_id.as_ref())
+            .typed("expires_at_ms", Some(&self.expires_at_ms))
+            .typed("generation", Some(&self.generation))
+            .typed("height", self.height.as_ref())
+            .typed("machine_id", Some(&self.machine_id))
+            .typed("publisher_identity", self.publisher_identity.as_ref())
+            .typed("request_id", Some(&self.request_id))
+            .typed("room", Some(&self.room))
+            .typed("session_id", Some(&self.session_id))
+            .typed("token", self.token.as_ref())
+            .typed("type", Some(&self.type_))
+            .typed("url", self.url.as_ref())
+            .typed("width", self.width.as_ref())
+            .finish(&self.__unknown)
+    }
+}
+
+/// The contract's `screen.live.params.type`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ScreenLiveParamsType {
+    /// `"screen_live_renew"`
+    ScreenLiveRenew,
+    /// `"screen_live_start"`
+    ScreenLiveStart,
+    /// `"screen_live_stop"`
+    ScreenLiveStop,
+    #[doc(hidden)]
+    #[non_exhaustive]
+    __Unknown(::std::boxed::Box<str>),
+}
+
+impl ScreenLiveParamsType {
+    /// The values that the contract lists.
+    #[must_use]
+    pub fn known() -> &'static [Self] {
+        const KNOWN: &[ScreenLiveParamsType] = &[
+            ScreenLiveParamsType::ScreenLiveRenew,
+            ScreenLiveParamsType::ScreenLiveStart,
+            ScreenLiveParamsType::ScreenLiveStop,
+        ];
+        KNOWN
+    }
+
+    /// The value on the wire, whether or not the contract lists it.
+    #[must_use]
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::ScreenLiveRenew => "screen_live_renew",
+            Self::ScreenLiveStart => "screen_live_start",
+            Self::ScreenLiveStop => "screen_live_stop",
+            Self::__Unknown(value) => value,
+        }
+    }
+}
+
+impl ::std::convert::From<&str> for ScreenLiveParamsType {
+    fn from(value: &str) -> Self {
+        match value {
+            "screen_live_renew" => Self::ScreenLiveRenew,
+            "screen_live_start" => Self::ScreenLiveStart,
+            "screen_live_stop" => Self::ScreenLiveStop,
+            _ => Self::__Unknown(value.into()),
+        }
+    }
+}
+
+impl ::std::fmt::Display for ScreenLiveParamsType {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl ::serde::Serialize for ScreenLiveParamsType {
+    fn serialize<S_: ::serde::Serializer>(
+        &self,
+        output: S_,
+    ) -> ::std::result::Result<S_::Ok, S_::Error> {
+        output.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> ::serde::Deserialize<'de> for ScreenLiveParamsType {
+    fn deserialize<D_: ::serde::Deserializer<'de>>(
+        input: D_,
+    ) -> ::std::result::Result<Self, D_::Error> {
+        support::Text::deserialize(input).map(|text| Self::from(&*text.0))
+    }
+}
+
 /// The contract's `screen.start.params`.
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
@@ -1856,6 +2301,12 @@ impl ::std::fmt::Debug for ScreenStartParams {
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]
 pub struct ScreenStopParams {
+    /// End the capture for certain, even if its viewer has left already.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub force_projection_stop: ::std::option::Option<bool>,
+    /// Only pause the capture, so that it can be reopened for a while.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub retain_projection: ::std::option::Option<bool>,
     /// The member `session_id`.
     pub session_id: ::std::string::String,
     #[serde(flatten)]
@@ -1867,9 +2318,25 @@ impl ScreenStopParams {
     #[must_use]
     pub fn new(session_id: impl ::std::convert::Into<::std::string::String>) -> Self {
         Self {
+            force_projection_stop: None,
+            retain_projection: None,
             session_id: session_id.into(),
             __unknown: support::Members::new(),
         }
+    }
+
+    /// Sets `force_projection_stop`.
+    #[must_use]
+    pub fn with_force_projection_stop(mut self, force_projection_stop: bool) -> Self {
+        self.force_projection_stop = Some(force_projection_stop);
+        self
+    }
+
+    /// Sets `retain_projection`.
+    #[must_use]
+    pub fn with_retain_projection(mut self, retain_projection: bool) -> Self {
+        self.retain_projection = Some(retain_projection);
+        self
     }
 
     /// A copy of the member with this wire name, whether or not the contract knows it.
@@ -1894,6 +2361,8 @@ impl ScreenStopParams {
 impl ::std::fmt::Debug for ScreenStopParams {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("ScreenStopParams"))
+            .typed("force_projection_stop", self.force_projection_stop.as_ref())
+            .typed("retain_projection", self.retain_projection.as_ref())
             .typed("session_id", Some(&self.session_id))
             .finish(&self.__unknown)
     }
@@ -2561,6 +3030,60 @@ impl SessionFilesFlushParams {
 impl ::std::fmt::Debug for SessionFilesFlushParams {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("SessionFilesFlushParams")).finish(&self.__unknown)
+    }
+}
+
+/// The contract's `session_files.sync.params`.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct SessionFilesSyncParams {
+    /// The session's public id, which names its folder.
+    pub agent_session_id: ::std::string::String,
+    /// Names the downloads of the listing and of each file.
+    pub download_token: ::std::string::String,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl SessionFilesSyncParams {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        agent_session_id: impl ::std::convert::Into<::std::string::String>,
+        download_token: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        Self {
+            agent_session_id: agent_session_id.into(),
+            download_token: download_token.into(),
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for SessionFilesSyncParams {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("SessionFilesSyncParams"))
+            .typed("agent_session_id", Some(&self.agent_session_id))
+            .typed("download_token", Some(&self.download_token))
+            .finish(&self.__unknown)
     }
 }
 
@@ -3861,7 +4384,8 @@ pub struct TurnStartParams {
     /// `model_base_url`, `model_token` and `model_token_expires_at`. With `tools_mcp_url` and
     /// `tools_mcp_token`, every tool has to run at that endpoint and never locally. `tool_policy`
     /// is JSON that maps tool names to `allow`, `ask` or `deny`, and `egress` is an `EgressHandoff`
-    /// as JSON.
+    /// as JSON. `platform_tools_mcp_url` and `platform_tools_mcp_token` serve the platform's own
+    /// tools alone, and `model_input_images` says whether the model takes images.
     #[serde(
         default,
         skip_serializing_if = "::std::option::Option::is_none",

@@ -609,6 +609,12 @@ pub struct ProcessReadResult {
     /// The member `reason`.
     #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
     pub reason: ::std::option::Option<::std::string::String>,
+    /// Once a session's process has ended: the outputs that had changed. Reading again retries
+    /// those that are not up yet.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub session_outputs: ::std::option::Option<
+        ::std::vec::Vec<types::SessionOutputReport>,
+    >,
     /// The member `state`.
     pub state: types::ProcessStateName,
     /// The member `stream`.
@@ -649,6 +655,7 @@ impl ProcessReadResult {
             next_cursor,
             process_id: process_id.into(),
             reason: None,
+            session_outputs: None,
             state,
             stream,
             truncated,
@@ -686,6 +693,16 @@ impl ProcessReadResult {
         self
     }
 
+    /// Sets `session_outputs`.
+    #[must_use]
+    pub fn with_session_outputs(
+        mut self,
+        session_outputs: ::std::vec::Vec<types::SessionOutputReport>,
+    ) -> Self {
+        self.session_outputs = Some(session_outputs);
+        self
+    }
+
     /// A copy of the member with this wire name, whether or not the contract knows it.
     #[must_use]
     pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
@@ -720,6 +737,7 @@ impl ::std::fmt::Debug for ProcessReadResult {
             .typed("next_cursor", Some(&self.next_cursor))
             .typed("process_id", Some(&self.process_id))
             .typed("reason", self.reason.as_ref())
+            .typed("session_outputs", self.session_outputs.as_ref())
             .typed("state", Some(&self.state))
             .typed("stream", Some(&self.stream))
             .typed("truncated", Some(&self.truncated))
@@ -1089,6 +1107,65 @@ impl ::std::fmt::Debug for ProcessWriteResult {
     fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
         support::Shown(f.debug_struct("ProcessWriteResult"))
             .typed("accepted", Some(&self.accepted))
+            .finish(&self.__unknown)
+    }
+}
+
+/// An output file that a process left behind.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct SessionOutputReport {
+    /// `sha256:` and the hash in lower-case hex.
+    pub digest: ::std::string::String,
+    /// Within the session's `outputs`, with forward slashes.
+    pub path: ::std::string::String,
+    /// The platform has it, or will never take it.
+    pub uploaded: bool,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl SessionOutputReport {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        digest: impl ::std::convert::Into<::std::string::String>,
+        path: impl ::std::convert::Into<::std::string::String>,
+        uploaded: bool,
+    ) -> Self {
+        Self {
+            digest: digest.into(),
+            path: path.into(),
+            uploaded,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for SessionOutputReport {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("SessionOutputReport"))
+            .typed("digest", Some(&self.digest))
+            .typed("path", Some(&self.path))
+            .typed("uploaded", Some(&self.uploaded))
             .finish(&self.__unknown)
     }
 }

@@ -1932,6 +1932,118 @@ impl ::std::fmt::Debug for ToolPermission {
     }
 }
 
+/// A session file that came out of a tool call.
+#[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
+#[non_exhaustive]
+pub struct ToolResultFile {
+    /// The member `file_id`.
+    pub file_id: ::std::string::String,
+    /// Without its folder.
+    pub filename: ::std::string::String,
+    /// Of an image, in pixels.
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
+    pub height: ::std::option::Option<i64>,
+    /// The member `media_type`.
+    pub media_type: ::std::string::String,
+    /// What generated it, if a model did.
+    #[serde(default, skip_serializing_if = "::std::option::Option::is_none")]
+    pub model: ::std::option::Option<::std::string::String>,
+    /// The member `size_bytes`.
+    #[serde(deserialize_with = "support::read::<true, false, _, _>")]
+    pub size_bytes: i64,
+    /// Of an image, in pixels.
+    #[serde(
+        default,
+        skip_serializing_if = "::std::option::Option::is_none",
+        deserialize_with = "support::read::<true, false, _, _>"
+    )]
+    pub width: ::std::option::Option<i64>,
+    #[serde(flatten)]
+    __unknown: support::Members,
+}
+
+impl ToolResultFile {
+    /// Takes the required members, in the order of their wire names.
+    #[must_use]
+    pub fn new(
+        file_id: impl ::std::convert::Into<::std::string::String>,
+        filename: impl ::std::convert::Into<::std::string::String>,
+        media_type: impl ::std::convert::Into<::std::string::String>,
+        size_bytes: i64,
+    ) -> Self {
+        Self {
+            file_id: file_id.into(),
+            filename: filename.into(),
+            height: None,
+            media_type: media_type.into(),
+            model: None,
+            size_bytes,
+            width: None,
+            __unknown: support::Members::new(),
+        }
+    }
+
+    /// Sets `height`.
+    #[must_use]
+    pub fn with_height(mut self, height: i64) -> Self {
+        self.height = Some(height);
+        self
+    }
+
+    /// Sets `model`.
+    #[must_use]
+    pub fn with_model(
+        mut self,
+        model: impl ::std::convert::Into<::std::string::String>,
+    ) -> Self {
+        self.model = Some(model.into());
+        self
+    }
+
+    /// Sets `width`.
+    #[must_use]
+    pub fn with_width(mut self, width: i64) -> Self {
+        self.width = Some(width);
+        self
+    }
+
+    /// A copy of the member with this wire name, whether or not the contract knows it.
+    #[must_use]
+    pub fn member(&self, name: &str) -> ::std::option::Option<::serde_json::Value> {
+        support::member(self, name)
+    }
+
+    /// Sets the member with this wire name, whether or not the contract knows it.
+    ///
+    /// # Errors
+    /// If the member is known and `value` is not of its type. Nothing changes then.
+    pub fn set_member(
+        &mut self,
+        name: &str,
+        value: ::serde_json::Value,
+    ) -> ::serde_json::Result<()> {
+        support::set_member(self, name, value)
+    }
+}
+
+impl ::std::fmt::Debug for ToolResultFile {
+    fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        support::Shown(f.debug_struct("ToolResultFile"))
+            .typed("file_id", Some(&self.file_id))
+            .typed("filename", Some(&self.filename))
+            .typed("height", self.height.as_ref())
+            .typed("media_type", Some(&self.media_type))
+            .typed("model", self.model.as_ref())
+            .typed("size_bytes", Some(&self.size_bytes))
+            .typed("width", self.width.as_ref())
+            .finish(&self.__unknown)
+    }
+}
+
 /// Arguments for writing a whole file in the workspace.
 #[derive(Clone, PartialEq, ::serde::Serialize, ::serde::Deserialize)]
 #[non_exhaustive]

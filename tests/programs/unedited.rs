@@ -1,4 +1,4 @@
-//! Written against 1.25.0. It reaches by wire name for what a later revision will know.
+//! Written against one revision. It reaches by wire name for what a later revision will know.
 
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Turn};
 use bma_executor_sdk::harness::UserMessage;

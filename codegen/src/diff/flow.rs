@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::change::Subject;
-use crate::model::{Choice, Contract, Direction, Kind, Shape, TypeDef};
+use crate::model::{Choice, Contract, Direction, Kind, Shape, TypeDef, Union, Variant};
 
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -51,18 +51,20 @@ fn referred_to_by_rules(def: &TypeDef) -> Vec<&str> {
     labels
 }
 
-/// Whether `loose` is the union `exact` in a looser form: an object whose member of the tag's name
-/// lists most of the tags.
-fn stands_for(contract: &Contract, loose: &TypeDef, exact: &TypeDef) -> bool {
-    let (Kind::Object(members), Kind::Union(union)) = (&loose.kind, &exact.kind) else {
-        return false;
+/// The variants of the union `exact` that `loose` is a looser form of: it is an object whose member
+/// of the tag's name lists most of the tags.
+fn loosened<'c>(
+    contract: &Contract,
+    loose: &TypeDef,
+    exact: &'c Union,
+) -> Option<Vec<&'c Variant>> {
+    let (Kind::Object(members), Choice::Tag(by)) = (&loose.kind, &exact.choice) else {
+        return None;
     };
-    let Choice::Tag(by) = &union.choice else { return false };
-    let Some(Kind::Enum(values)) = members.get(by).and_then(|it| contract.kind(&it.shape)) else {
-        return false;
-    };
-    let tags = union.variants.values().filter_map(|variant| variant.tag.as_str());
-    2 * tags.filter(|tag| values.contains_key(*tag)).count() > union.variants.len()
+    let Kind::Enum(values) = contract.kind(&members.get(by)?.shape)? else { return None };
+    let is_listed = |it: &&Variant| it.tag.as_str().is_some_and(|tag| values.contains_key(tag));
+    let listed: Vec<_> = exact.variants.values().filter(is_listed).collect();
+    (2 * listed.len() > exact.variants.len()).then_some(listed)
 }
 
 /// Who refers to whom, in the old contract or the new.
@@ -127,17 +129,23 @@ impl Flow {
         flow
     }
 
-    /// A union that nothing refers to travels wherever its looser form does.
+    /// A union that no method refers to travels in its closest looser form, and some of its
+    /// variants in any other.
     fn add_loose_forms(&mut self, contract: &Contract) {
-        for (name, exact) in
-            contract.types.iter().filter(|(_, it)| matches!(it.kind, Kind::Union(_)))
-        {
-            if self.reach(&Subject::Type(name.clone())).methods.is_empty() {
-                for (loose, _) in
-                    contract.types.iter().filter(|(_, it)| stands_for(contract, it, exact))
-                {
-                    self.holds_types(Subject::Type(loose.clone()), [name.as_str()].into_iter());
-                }
+        for (name, def) in &contract.types {
+            let Kind::Union(exact) = &def.kind else { continue };
+            if !self.reach(&Subject::Type(name.clone())).methods.is_empty() {
+                continue;
+            }
+            let forms = contract.types.iter();
+            let forms: Vec<_> = forms
+                .filter_map(|(form, it)| Some((form, loosened(contract, it, exact)?)))
+                .collect();
+            let most = forms.iter().map(|(_, listed)| listed.len()).max();
+            for (form, listed) in &forms {
+                let whole = (Some(listed.len()) == most).then_some(name.as_str());
+                let parts = listed.iter().flat_map(|variant| variant.shape.mentions());
+                self.holds_types(Subject::Type((*form).clone()), parts.chain(whole));
             }
         }
         self.known.clear();

@@ -74,6 +74,10 @@ pub(super) fn name_by_content<'a>(index: &Index<'a>, branches: Vec<Merged<'a>>) 
         *sharing.entry((*name, member.required, constant(&member.schemas))).or_default() += 1;
     }
     let count = branches.len();
+    let mut targets = BTreeMap::<_, usize>::new();
+    for target in branches.iter().filter_map(|branch| referred_to(index, branch.head())) {
+        *targets.entry(target).or_default() += 1;
+    }
     let group = |(branch, members): (Merged<'a>, &Declarations<'a>)| {
         let own = || {
             let facts =
@@ -86,9 +90,10 @@ pub(super) fn name_by_content<'a>(index: &Index<'a>, branches: Vec<Merged<'a>>) 
         };
         let head = branch.head();
         let items = || head.get("items").filter(|items| items.value.is_object());
-        let name = (referred_to(index, head).filter(|_| !head.has("properties")))
+        let target = referred_to(index, head).filter(|it| targets.get(it) == Some(&1));
+        let name = (target.clone().filter(|_| !head.has("properties")))
             .or_else(|| own().find_map(|it| it.2.map(str::to_owned)))
-            .or_else(|| referred_to(index, head))
+            .or(target)
             .or_else(|| joined(true).or_else(|| joined(false)))
             .or_else(|| Some(referred_to(index, &items()?)? + "List"))
             .or_else(|| Some(items()?.value["type"].as_str()?.to_owned() + "_list"))

@@ -1,7 +1,7 @@
 openrpc: 1.2.6
 info:
   title: BMA Executor Protocol
-  version: 1.25.0
+  version: 2.6.0-draft
   description: The methods that a harness and an executor call on each other, as JSON-RPC 2.0 over
     a WebSocket. README.md explains the x-bma keys.
 methods:
@@ -293,70 +293,6 @@ methods:
       - $ref: '#/components/errors/InvalidParams'
       - $ref: '#/components/errors/Unauthorized'
       - $ref: '#/components/errors/Forbidden'
-      - $ref: '#/components/errors/InternalError'
-
-  - name: fs.mount
-    summary: Makes a session's file views appear on the machine.
-    description: Sent again to renew tokens, which remounts nothing unless a path or its access changed.
-      Other sessions are untouched. Views in `copy_views` are copied instead.
-    x-bma-direction: harness-to-executor
-    x-bma-kind: request
-    x-bma-channel: control
-    x-bma-since: bma.executor.v1.1
-    x-bma-capability: fs.fuse
-    x-bma-idempotent-by: session_id+view
-    params:
-      - name: session_id
-        required: true
-        schema:
-          type: string
-      - name: service_url
-        description: Prefix of the file service's routes. Append only the operation.
-        required: true
-        schema:
-          type: string
-      - name: mounts
-        required: true
-        schema:
-          type: array
-          minItems: 1
-          items:
-            $ref: schemas/file.json#/$defs/FsMount
-    result:
-      name: FsMountResult
-      schema:
-        $ref: schemas/file.json#/$defs/FsMountResult
-    errors:
-      - $ref: '#/components/errors/InvalidParams'
-      - $ref: '#/components/errors/CapabilityUnavailable'
-      - $ref: '#/components/errors/ResourceUnavailable'
-      - $ref: '#/components/errors/InternalError'
-
-  - name: fs.unmount
-    summary: Removes a session's file views and forgets their tokens.
-    description: Succeeds also when nothing is mounted.
-    x-bma-direction: harness-to-executor
-    x-bma-kind: request
-    x-bma-channel: control
-    x-bma-since: bma.executor.v1.1
-    x-bma-capability: fs.fuse
-    x-bma-idempotent-by: session_id
-    params:
-      - name: session_id
-        required: true
-        schema:
-          type: string
-      - name: flush
-        description: Commit pending writes first.
-        schema:
-          type: boolean
-    result:
-      name: FsUnmountResult
-      schema:
-        $ref: schemas/file.json#/$defs/FsUnmountResult
-    errors:
-      - $ref: '#/components/errors/InvalidParams'
-      - $ref: '#/components/errors/CapabilityUnavailable'
       - $ref: '#/components/errors/InternalError'
 
   - name: interaction.cancel
@@ -837,10 +773,141 @@ methods:
       - $ref: '#/components/errors/PayloadTooLarge'
       - $ref: '#/components/errors/InternalError'
 
+  - name: screen.control
+    summary: Gives a person the keyboard and mouse of a live screen, or takes them back.
+    description: While a lease holds, only input signed by its holder gets through, and the agent's
+      does not. `release` and `handback` let go of every held key first, and `handback` also lets
+      the agent go on. The answer comes once the change is in force.
+    x-bma-direction: harness-to-executor
+    x-bma-kind: request
+    x-bma-channel: control
+    x-bma-since: bma.executor.v1.1
+    x-bma-capability: display.screen_control
+    x-bma-idempotent-by: lease_id
+    params:
+      - name: session_id
+        description: The capture, as in `screen.live`.
+        required: true
+        schema:
+          type: string
+      - name: action
+        required: true
+        schema:
+          type: string
+          enum: [grant, renew, release, handback]
+      - name: machine_id
+        required: true
+        schema:
+          type: string
+      - name: epoch
+        description: Never falls while the executor runs.
+        required: true
+        schema:
+          type: integer
+      - name: lease_id
+        required: true
+        schema:
+          type: string
+      - name: identity
+        description: Who the holder is in the media room. For `grant` and `renew`.
+        schema:
+          type: string
+      - name: input_key
+        description: The holder's public Ed25519 key, in unpadded base64url. For `grant` and
+          `renew`.
+        schema:
+          type: string
+      - name: expires_at_ms
+        description: When the lease ends, in Unix milliseconds.
+        schema:
+          type: integer
+    result:
+      name: result
+      schema:
+        $ref: schemas/executor.json#/$defs/ScreenControlResult
+    errors:
+      - $ref: '#/components/errors/CapabilityUnavailable'
+      - $ref: '#/components/errors/InvalidParams'
+
+  - name: screen.live
+    summary: Starts, prolongs or ends the machine's screen share in a media room.
+    description: The share ends by itself unless it is renewed in time. Starting the same generation
+      again is harmless, and a higher one takes its place.
+    x-bma-direction: harness-to-executor
+    x-bma-kind: request
+    x-bma-channel: control
+    x-bma-since: bma.executor.v1.1
+    x-bma-capability: display.screen_live
+    x-bma-idempotent-by: session_id
+    params:
+      - name: type
+        required: true
+        schema:
+          type: string
+          enum: [screen_live_start, screen_live_renew, screen_live_stop]
+      - name: request_id
+        required: true
+        schema:
+          type: string
+      - name: session_id
+        description: Names this one capture, and no desktop session.
+        required: true
+        schema:
+          type: string
+      - name: desktop_session_id
+        schema:
+          type: string
+      - name: machine_id
+        description: Another machine's id gets -32602.
+        required: true
+        schema:
+          type: string
+      - name: generation
+        required: true
+        schema:
+          type: integer
+          minimum: 1
+      - name: room
+        required: true
+        schema:
+          type: string
+      - name: url
+        description: The media server's signalling address. For a start.
+        schema:
+          type: string
+      - name: token
+        description: Admits the machine to the room, for a start. Keep it out of logs.
+        schema:
+          type: string
+      - name: publisher_identity
+        schema:
+          type: string
+      - name: expires_at_ms
+        description: When the share ends unless renewed, in Unix milliseconds.
+        required: true
+        schema:
+          type: integer
+      - name: width
+        description: The size wished for at a start, with `height`. A real screen keeps its own.
+        schema:
+          type: integer
+      - name: height
+        schema:
+          type: integer
+    result:
+      name: result
+      schema:
+        $ref: schemas/executor.json#/$defs/ScreenLiveResult
+    errors:
+      - $ref: '#/components/errors/CapabilityUnavailable'
+      - $ref: '#/components/errors/InvalidParams'
+      - $ref: '#/components/errors/ResourceUnavailable'
+
   - name: screen.start
     summary: Begins streaming the machine's screen over WebRTC.
     description: 'One screen session runs at a time: repeating the same one is harmless, and a different
-      one is refused. It grants no keyboard or mouse control.'
+      one is refused. It grants no keyboard or mouse control. `screen.live` succeeds it.'
+    deprecated: true
     x-bma-direction: harness-to-executor
     x-bma-kind: request
     x-bma-channel: control
@@ -870,6 +937,7 @@ methods:
     summary: Ends a screen stream.
     description: Answers once input is cut off and cleanup is done. A repeat is safe and leaves any
       newer stream running.
+    deprecated: true
     x-bma-direction: harness-to-executor
     x-bma-kind: request
     x-bma-channel: control
@@ -881,6 +949,14 @@ methods:
         required: true
         schema:
           type: string
+      - name: retain_projection
+        description: Only pause the capture, so that it can be reopened for a while.
+        schema:
+          type: boolean
+      - name: force_projection_stop
+        description: End the capture for certain, even if its viewer has left already.
+        schema:
+          type: boolean
     result:
       name: result
       schema:
@@ -1339,6 +1415,35 @@ methods:
       - $ref: '#/components/errors/CapabilityUnavailable'
       - $ref: '#/components/errors/InternalError'
 
+  - name: session_files.sync
+    summary: Refreshes the machine's read-only copy of a session's memory stores.
+    description: Comes before each turn of a session that has such stores. The session's `memory`
+      folder is made to match them, and its uploads are left alone. A failure fails the turn.
+    x-bma-direction: harness-to-executor
+    x-bma-kind: request
+    x-bma-channel: control
+    x-bma-since: bma.executor.v1.1
+    x-bma-capability: session_files.memory
+    x-bma-idempotent-by: agent_session_id
+    params:
+      - name: agent_session_id
+        description: The session's public id, which names its folder.
+        required: true
+        schema:
+          type: string
+      - name: download_token
+        description: Names the downloads of the listing and of each file.
+        required: true
+        schema:
+          type: string
+    result:
+      name: SessionFilesSyncResult
+      schema:
+        $ref: schemas/file.json#/$defs/SessionFilesSyncResult
+    errors:
+      - $ref: '#/components/errors/CapabilityUnavailable'
+      - $ref: '#/components/errors/InvalidParams'
+
   - name: skill.install
     summary: Has the machine download, verify and install a skill revision.
     x-bma-direction: harness-to-executor
@@ -1679,6 +1784,7 @@ methods:
   - name: tools_token.refresh
     summary: Gets a new token for a turn's tools endpoint.
     description: Follows the rules of `model_token.refresh`, and is tied to the turn's present epoch.
+      It also renews `platform_tools_mcp_token`, under the same member names.
     x-bma-direction: executor-to-harness
     x-bma-kind: request
     x-bma-channel: control
@@ -1825,7 +1931,8 @@ methods:
           is in `model_base_url`, `model_token` and `model_token_expires_at`. With `tools_mcp_url`
           and `tools_mcp_token`, every tool has to run at that endpoint and never locally. `tool_policy`
           is JSON that maps tool names to `allow`, `ask` or `deny`, and `egress` is an `EgressHandoff`
-          as JSON.
+          as JSON. `platform_tools_mcp_url` and `platform_tools_mcp_token` serve the platform's own
+          tools alone, and `model_input_images` says whether the model takes images.
         schema:
           type: object
           additionalProperties:

@@ -55,7 +55,7 @@ fn every_method_has_a_valid_example_that_survives_the_bindings() {
     let declared = contract.0["catalog"]["methods"].as_array().unwrap();
     assert_eq!(
         (declared.len(), examples.as_object().unwrap().len()),
-        (methods::TABLE.len(), declared.len())
+        (methods::TABLE.iter().filter(|it| it.removed_in.is_none()).count(), methods::TABLE.len())
     );
     for method in declared {
         let name = method["name"].as_str().unwrap();
@@ -85,6 +85,7 @@ fn every_method_has_a_valid_example_that_survives_the_bindings() {
 }
 
 #[test]
+#[expect(deprecated)]
 fn every_result_survives_the_bindings() {
     let mut examples = example("methods.json").as_object().unwrap().clone();
     macro_rules! check {
@@ -97,7 +98,8 @@ fn every_result_survives_the_bindings() {
         ExecutorClose ExecutorDrain ExecutorHeartbeat ExecutorRegister ExecutorTokenRefresh
         FsMount FsUnmount InteractionCancel InteractionRequest InteractionResponse
         ModelTokenRefresh ProcessInterrupt ProcessList ProcessRead ProcessStart ProcessStatus
-        ProcessTerminate ProcessWrite ScreenStart ScreenStop SessionAssign SessionClose
+        ProcessTerminate ProcessWrite ScreenControl ScreenLive ScreenStart ScreenStop
+        SessionAssign SessionClose SessionFilesSync
         SessionCompact SessionCompactCancel SessionEnded SessionEvent SessionEventDelta
         SessionHistory SessionReady SessionStatus SessionStop SessionFilesFlush SkillInstall
         TerminalAttach TerminalClose TerminalOpen ToolCall ToolCancel ToolProgress ToolResult

@@ -2,49 +2,21 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output};
 
 use bma_codegen::Generator;
 use bma_codegen::diff::Level;
+use bma_executor_sdk::protocol::CONTRACT_VERSION;
 use bma_tests::project;
 use serde_json::json;
 
 use crate::contract::Contract;
 use crate::sample::{changes, sample};
-
-/// Its own target folder, since the running tests' must not be rebuilt under them.
-fn cargo(folder: &Path, contract: &Path, arguments: &str) -> Output {
-    Command::new(env!("CARGO"))
-        .arg("--offline")
-        .args(arguments.split(' '))
-        .current_dir(folder)
-        .env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("builds"))
-        .env("CARGO_PROFILE_DEV_DEBUG", "false")
-        .env("BMA_CONTRACT_DIR", contract)
-        .output()
-        .unwrap()
-}
-
-fn succeeds(output: Output) -> String {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn new_crate(dependencies: &str) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    let manifest = format!(
-        "[package]\nname = \"user\"\nedition = \"2024\"\n[workspace]\n[dependencies]\nserde_json = \"1\"\n{dependencies}"
-    );
-    fs::write(folder.path().join("Cargo.toml"), manifest).unwrap();
-    fs::copy(project("Cargo.lock"), folder.path().join("Cargo.lock")).unwrap();
-    fs::create_dir_all(folder.path().join("src/bin")).unwrap();
-    folder
-}
+use crate::user_crate::{SERDE, cargo, new_crate, succeeds};
 
 #[test]
 #[ignore = "builds another crate"]
 fn a_program_still_compiles_after_each_change_that_is_not_breaking() {
-    let user = new_crate("serde = { version = \"1\", features = [\"derive\"] }");
+    let user = new_crate("mild-changes", SERDE);
     let compiles = |versions: &[Contract]| {
         let (mut source, program) = (String::new(), project("tests/programs/shop.rs"));
         for (number, contract) in versions.iter().enumerate() {
@@ -73,7 +45,7 @@ fn a_program_still_compiles_after_each_change_that_is_not_breaking() {
 fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
     let text = json!({"type": "string"});
     let bumped = Contract::ours().edited(&json!({
-        "/catalog/info/version": "1.26.0",
+        "/catalog/info/version": "99.0.0",
         "/catalog/methods/-": {
             "name": "session.rename", "x-bma-direction": "harness-to-executor", "x-bma-kind": "request",
             "x-bma-channel": "control", "x-bma-since": "bma.executor.v1.1", "x-bma-capability": "agent",
@@ -93,7 +65,10 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
         "bma-executor-sdk = {{ path = {:?}, features = [\"regenerate\"] }}",
         project("sdk")
     );
-    let user = new_crate(&format!("{sdk}\ntokio = {{ version = \"1\", features = [\"full\"] }}"));
+    let user = new_crate(
+        "sdk-user",
+        &format!("{sdk}\ntokio = {{ version = \"1\", features = [\"full\"] }}"),
+    );
     for program in ["unedited.rs", "after_bump.rs"] {
         fs::copy(
             project("tests/programs").join(program),
@@ -103,12 +78,21 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
     }
     let before = succeeds(cargo(user.path(), old.path(), "run --bin unedited"));
     let after = succeeds(cargo(user.path(), new.path(), "run --bin unedited"));
-    assert_eq!(before, "1.25.0 completed 0.5 paused\n");
-    assert_eq!(after, "1.26.0 completed 0.5 paused\n");
+    assert_eq!(before, format!("{CONTRACT_VERSION} completed 0.5 paused\n"));
+    assert_eq!(after, "99.0.0 completed 0.5 paused\n");
     assert_eq!(
         succeeds(cargo(user.path(), new.path(), "run --bin after_bump")),
         "true agent.plan\n"
     );
+
+    // The sdk names nothing that came after the oldest revision that it supports.
+    let oldest = Contract::ours().edited(&json!({
+        "/agent/$defs/AgentCapability/properties/history_rebuild": null,
+        "/agent/$defs/AgentCapability/properties/platform_tools": null,
+        "/agent/$defs/AgentToolResultEvent/properties/bma_files": null,
+        "/agent/$defs/AgentTurnConfig/properties/platform_tools": null,
+    }));
+    succeeds(cargo(user.path(), oldest.write().path(), "check --bin unedited"));
 
     let in_project =
         |command: &str| cargo(&project(""), new.path(), &format!("{command} -p bma-executor-sdk"));

@@ -83,8 +83,7 @@ fn each_change_of_a_wire_fact_has_a_finding() {
             Ok(report) => assert!(!report.findings.is_empty(), "no finding for {at}"),
             // Some changes make the contract unsound. That is refused, and so no pass either.
             Err(error) => {
-                let causes =
-                    ["nothing tells the branches", "is no boolean or object", "has other params"];
+                let causes = ["is no boolean or object", "has other params"];
                 assert!(
                     causes.iter().any(|cause| error.to_string().contains(cause)),
                     "{at}: {error}"

@@ -3,9 +3,13 @@
 
 mod bindings;
 mod builds;
+mod bump;
 mod command;
 mod contract;
 mod diff_properties;
+mod diff_reports;
 mod diff_rules;
 mod refusals;
 mod sample;
+mod schemas;
+mod user_crate;

@@ -45,6 +45,23 @@ fn an_unsound_contract_is_refused_with_its_file_and_pointer() {
 }
 
 #[test]
+fn one_run_names_every_fault() {
+    let contract = sample().edited(&json!({
+        "/shop/$defs/Item/oneOf/0/$ref": "#/$defs/Loaf",
+        "/shop/$defs/Item/oneOf/1/$ref": "#/$defs/Tart",
+        "/shop/$defs/Receipt/properties/total/type": "money",
+        "/catalog/methods/0/x-bma-direction": "up",
+        "/catalog/methods/0/x-bma-since": "always",
+    }));
+    let folder = contract.write();
+    fs::write(folder.path().join("schemas/cut.json"), "{").unwrap();
+    let error = refusal(folder.path());
+    for word in ["6 faults", "Loaf", "Tart", "money", "\"up\"", "always", "cut.json"] {
+        assert!(error.contains(word), "{word}: {error}");
+    }
+}
+
+#[test]
 fn bad_syntax_and_input_past_a_limit_are_refused() {
     let laughs = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
     for (file, text, cause) in [
@@ -69,7 +86,7 @@ fn the_output_is_the_same_however_the_contract_was_saved() {
         fs::write(path, format!("\u{feff}{text}")).unwrap();
     }
     let out = tempfile::tempdir().unwrap();
-    Generator::new(project(OURS)).write(out.path()).unwrap();
+    Generator::new(Contract::ours().write().path()).write(out.path()).unwrap();
     let stale = Generator::new(as_json.path()).stale_files(out.path()).unwrap();
     assert!(stale.iter().all(|file| file.ends_with("contract.digest")), "{stale:?}");
 }

@@ -141,6 +141,7 @@ pub(crate) fn changes() -> Vec<(&'static str, &'static str, Value)> {
             "member-removed",
             json!({"/shop/$defs/Closed/properties/too": {"type": "string"}}),
         ),
+        ("deprecated", "deprecation-lifted", json!({member("note/deprecated"): true})),
         ("unjudged", "unjudged", json!({member("note/contentEncoding"): "base64"})),
     ]
 }
