@@ -1,8 +1,5 @@
 //! Agent events as both ends frame them.
 
-use serde::Serialize;
-use serde_json::value::RawValue;
-
 use crate::protocol::types::{
     AgentErrorInfo, AgentEvent, AgentInputBlock, ContentBlock, SessionErrorEvent,
     SessionStatusIdleEvent, StopReason, StopReasonType, TurnOutcome,
@@ -12,6 +9,9 @@ use crate::protocol::types::{
 /// protocol lets it overtake them; our harness drops it, to keep the agent's order.
 pub(crate) const OVERTAKES: &str = "overtakes_events";
 
+/// How our harness begins the `SessionEventResult` of an event that is stored.
+pub(crate) const ACK_OPENING: &str = r#"{"accepted":true,"acked_sequence":"#;
+
 /// The two events that end a turn as failed.
 pub(crate) fn failure_events(code: &str, message: &str, stop: StopReasonType) -> [AgentEvent; 2] {
     let error = SessionErrorEvent::new(AgentErrorInfo::new(code).with_message(message));
@@ -20,11 +20,6 @@ pub(crate) fn failure_events(code: &str, message: &str, stop: StopReasonType) ->
 
 pub(crate) fn idle_event(stop: StopReasonType, outcome: TurnOutcome) -> AgentEvent {
     SessionStatusIdleEvent::new(StopReason::new(stop), outcome).into()
-}
-
-/// Generated types have string keys only, so this cannot fail.
-pub(crate) fn to_raw(value: &impl Serialize) -> Box<RawValue> {
-    serde_json::value::to_raw_value(value).unwrap_or_default()
 }
 
 /// The text of a list of content or input blocks.

@@ -42,6 +42,7 @@ mod events;
 pub mod executor;
 #[cfg(feature = "harness")]
 pub mod harness;
+mod json;
 mod link;
 mod rpc;
 #[cfg(feature = "sqlite")]

@@ -13,9 +13,9 @@ use super::ledger::entry::Record;
 use super::ledger::state::Ledger;
 use super::log::subscription::Subscription;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
 #[cfg(doc)]
 use crate::harness::Executor;
+use crate::json::to_json;
 use crate::protocol::methods as m;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
@@ -166,7 +166,7 @@ impl Session {
             let is_passing = match error.kind() {
                 ErrorKind::OutcomeUnknown => {
                     (in_doubt, losses) = (Some(error.clone()), losses + 1);
-                    losses < MAX_LOSSES_IF_LARGE || to_raw(&start).get().len() <= LARGE_BYTES
+                    losses < MAX_LOSSES_IF_LARGE || to_json(&start).len() <= LARGE_BYTES
                 }
                 ErrorKind::Offline | ErrorKind::Storage => in_doubt.is_some(),
                 _ => {

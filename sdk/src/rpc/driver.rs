@@ -19,7 +19,7 @@ use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
 
 /// Reads between two writes. Fewer cost more system calls; more leave the peer idle while it could
 /// start on the first answers.
-const STEPS_PER_POLL: usize = 10;
+const STEPS_PER_POLL: usize = 18;
 /// How long a closed socket may take, in the background, to hand over its last frames.
 const LINGER: Duration = Duration::from_secs(1);
 /// The slowest crossing of a frame that stops the timeouts altogether, about 4 kB/s.

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::json::WriteJson;
 use crate::protocol::types::{JsonRpcError, JsonRpcErrorCode as Code};
 
 /// Ids are kept until their request is answered, and sent back.
@@ -41,6 +42,9 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 const NO_ID: &str = "\"\"";
 
 pub(super) fn parse<'a>(text: &'a str, own_prefix: &str) -> Frame<'a> {
+    if let Some((id, result)) = split_flat_result(text, own_prefix) {
+        return Frame::Result { id, result };
+    }
     let envelope = match serde_json::from_str::<Envelope<'_>>(text) {
         Ok(envelope) if text.trim_start().starts_with('{') => envelope,
         _ if serde_json::from_str::<&RawValue>(text).is_ok() => {
@@ -76,14 +80,25 @@ pub(super) fn parse<'a>(text: &'a str, own_prefix: &str) -> Frame<'a> {
 /// whatever is left, unread, so the split holds only if they decode as one value.
 pub(super) fn split_request(text: &str) -> Option<(&str, &str, &str)> {
     fn plain_string(text: &str) -> Option<(&str, &str)> {
-        let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\');
-        let length = text.strip_prefix('"')?.bytes().take(128).take_while(is_plain).count();
-        text.split_at_checked(length + 2).filter(|(string, _)| string.ends_with('"'))
+        let inside = text.strip_prefix('"')?.as_bytes();
+        let length = memchr::memchr2(b'"', b'\\', inside).filter(|length| *length <= 128)?;
+        let is_plain = inside[length] == b'"' && inside[..length].iter().all(|byte| *byte >= b' ');
+        is_plain.then(|| text.split_at(length + 2))
     }
     let (id, rest) = plain_string(text.strip_prefix(OPENING)?.strip_prefix(r#""id":"#)?)?;
     let (method, rest) = plain_string(rest.strip_prefix(r#","method":"#)?)?;
     let params = rest.strip_prefix(r#","params":"#)?.strip_suffix('}')?;
     params.starts_with('{').then_some((id, method.trim_matches('"'), params))
+}
+
+/// The id and result of an answer that is laid out as [`result`] writes it, and in which no brace
+/// can end the result early. Whoever waits for it reads it.
+fn split_flat_result<'a>(text: &'a str, own_prefix: &str) -> Option<(u64, &'a str)> {
+    let rest = text.strip_prefix(OPENING)?.strip_prefix(r#""id":""#)?.strip_prefix(own_prefix)?;
+    let (id, rest) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
+    let result = rest.strip_prefix(r#"","result":"#)?.strip_suffix('}')?;
+    let inside = result.strip_prefix('{')?.strip_suffix('}')?;
+    memchr::memchr2(b'{', b'}', inside.as_bytes()).is_none().then_some((id.parse().ok()?, result))
 }
 
 /// Replaces the escape of each unpaired surrogate with that of U+FFFD. JavaScript sends them when
@@ -136,12 +151,11 @@ pub(super) fn outweighs(json: &str, limit: usize) -> bool {
 
 const OPENING: &str = r#"{"jsonrpc":"2.0","#;
 
-fn write(head: &[&str], body: &(impl Serialize + ?Sized), size_hint: usize) -> Vec<u8> {
+fn write(head: &[&str], body: &(impl WriteJson + ?Sized), size_hint: usize) -> Vec<u8> {
     let mut frame = Vec::with_capacity(size_hint + 256);
     frame.extend_from_slice(OPENING.as_bytes());
     head.iter().for_each(|part| frame.extend_from_slice(part.as_bytes()));
-    // Neither a `Vec` nor a generated type can fail here.
-    let _ = serde_json::to_writer(&mut frame, body);
+    body.write_json(&mut frame);
     frame.push(b'}');
     frame
 }
@@ -149,7 +163,7 @@ fn write(head: &[&str], body: &(impl Serialize + ?Sized), size_hint: usize) -> V
 pub(super) fn request(
     (prefix, id): (&str, u64),
     method: &str,
-    params: &impl Serialize,
+    params: &impl WriteJson,
     size_hint: usize,
 ) -> Vec<u8> {
     let mut digits = itoa::Buffer::new();
@@ -158,11 +172,11 @@ pub(super) fn request(
     write(&head, params, size_hint)
 }
 
-pub(super) fn notification(method: &str, params: &impl Serialize) -> Vec<u8> {
+pub(super) fn notification(method: &str, params: &impl WriteJson) -> Vec<u8> {
     write(&[r#""method":""#, method, r#"","params":"#], params, 256)
 }
 
-pub(super) fn result(id: &str, result: &(impl Serialize + ?Sized)) -> Vec<u8> {
+pub(super) fn result(id: &str, result: &(impl WriteJson + ?Sized)) -> Vec<u8> {
     write(&[r#""id":"#, id, r#","result":"#], result, 0)
 }
 
@@ -192,6 +206,14 @@ mod tests {
         assert_eq!(split_request(&text.replace("req_", "req\\u005f")), None);
         let longer = text.replace("}}", r#"},"more":{}}"#);
         assert!(serde_json::from_str::<&RawValue>(split_request(&longer).unwrap().2).is_err());
+    }
+
+    #[test]
+    fn the_shortcut_leaves_a_result_with_members_behind_it_to_the_full_parse() {
+        let text = String::from_utf8(result(r#""req_7""#, &serde_json::json!({"a": 1}))).unwrap();
+        assert_eq!(split_flat_result(&text, "req_"), Some((7, r#"{"a":1}"#)));
+        let failed = text.replace("}}", r#"},"error":{}}"#);
+        assert_eq!(parse(&failed, "req_"), Frame::Error { id: 7, error: "{}" });
     }
 
     #[test]

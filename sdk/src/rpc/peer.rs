@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
-use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -15,6 +14,7 @@ use super::close::{self, Closed};
 use super::flight::{Flight, Lane};
 use super::frame;
 use crate::error::{Error, ErrorKind, Result};
+use crate::json::WriteJson;
 use crate::protocol::methods::{Kind, Method};
 use crate::protocol::types::JsonRpcErrorCode as Code;
 use crate::support::{decode, lock};
@@ -125,7 +125,7 @@ impl Peer {
     pub(crate) fn request(
         &self,
         (method, lane): (&str, Lane),
-        params: &impl Serialize,
+        params: &impl WriteJson,
         size_hint: usize,
         on_answer: OnAnswer,
     ) -> Result<(), (OnAnswer, Failure)> {
@@ -361,7 +361,7 @@ impl Reply {
         calls > max_calls || (calls > 1 && self.load().bytes.load(Ordering::Relaxed) > max_bytes)
     }
 
-    pub(crate) fn ok(mut self, result: &(impl Serialize + ?Sized)) {
+    pub(crate) fn ok(mut self, result: &(impl WriteJson + ?Sized)) {
         let frame = self.id.take().map(|id| frame::result(&id, result));
         self.finish(frame);
     }
@@ -376,7 +376,7 @@ impl Reply {
         self.finish(frame);
     }
 
-    pub(crate) fn send(self, answer: Result<impl Serialize>) {
+    pub(crate) fn send(self, answer: Result<impl WriteJson>) {
         match answer {
             Ok(result) => self.ok(&result),
             Err(error) => self.fail(&error),

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::events::{text_content, to_raw};
+use crate::events::text_content;
 use crate::executor::core::outbox::Unqueued;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::live_turn::LiveTurn;
+use crate::json::to_json;
 use crate::protocol::types::{
     AgentMessageEvent, AgentThinkingEvent, EventDeltaType, SessionEventDeltaParams,
 };
@@ -148,9 +149,9 @@ impl MessageStream {
             text_content(Some(std::mem::take(&mut self.text)).filter(|it| !it.is_empty())?);
         let body = match self.kind {
             EventDeltaType::AgentThinking => {
-                to_raw(&AgentThinkingEvent::new().with_content(content))
+                to_json(&AgentThinkingEvent::new().with_content(content))
             }
-            _ => to_raw(&AgentMessageEvent::new(content)),
+            _ => to_json(&AgentMessageEvent::new(content)),
         };
         Some((self.id.to_string(), body))
     }

@@ -8,11 +8,12 @@ use tokio::sync::oneshot;
 use super::interaction::Interaction;
 use super::message::Voice;
 use crate::error::{ErrorKind, Result};
-use crate::events::{text_content, to_raw};
+use crate::events::text_content;
 #[cfg(doc)]
 use crate::executor::Turn;
 use crate::executor::core::outbox::Unqueued;
 use crate::executor::runtime::live_turn::turn_over;
+use crate::json::to_json;
 use crate::protocol::capability::Capability;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -33,7 +34,7 @@ struct OwedResult {
 impl OwedResult {
     fn new(voice: &Voice, call: &impl serde::Serialize) -> Self {
         let tool_use_id = new_id("evt");
-        let unannounced = Some((tool_use_id.clone(), to_raw(call)));
+        let unannounced = Some((tool_use_id.clone(), to_json(call)));
         Self { voice: voice.clone(), tool_use_id, unannounced, is_settled: false }
     }
 
@@ -43,7 +44,7 @@ impl OwedResult {
 
     fn event(&self, content: Vec<ContentBlock>, is_error: bool) -> Unqueued {
         let event = AgentToolResultEvent::new(&self.tool_use_id);
-        (new_id("evt"), to_raw(&event.with_content(content).with_is_error(is_error)))
+        (new_id("evt"), to_json(&event.with_content(content).with_is_error(is_error)))
     }
 
     async fn settle(&mut self, content: Vec<ContentBlock>, is_error: bool) -> Result<()> {

@@ -12,9 +12,10 @@ use super::message::{EventId, MessageStream, Voice};
 use super::model_credentials::{Cache, ModelCredentials};
 use super::tool::{CustomToolCall, ToolCall};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{BlockText, text_content, to_raw};
+use crate::events::{BlockText, text_content};
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
+use crate::json::to_json;
 use crate::protocol::types::{
     AgentCustomToolUseEvent, AgentEvent, AgentMessageEvent, AgentToolUseEvent, EvaluatedPermission,
     EvaluatedPermissionType, EventDeltaType, InteractionCancelReason, InteractionOutcome,
@@ -154,7 +155,7 @@ impl Turn {
                 "the sdk emits a turn's status events itself",
             ));
         }
-        self.0.voice.emit(&mut Some((id.clone(), to_raw(&event)))).await.map(|()| id)
+        self.0.voice.emit(&mut Some((id.clone(), to_json(&event)))).await.map(|()| id)
     }
 
     /// Sends a preview of a coming message or thinking event. `index` is the content block that

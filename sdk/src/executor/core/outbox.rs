@@ -7,11 +7,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde_json::value::RawValue;
-
 use super::journal::Record;
-use crate::events::{failure_events, to_raw};
+use crate::events::failure_events;
+use crate::json::Piece::{Json, Number, Text};
+use crate::json::{Pieces, to_json};
 use crate::protocol::types::{AgentErrorCode, StopReasonType};
 
 /// Above this an event travels alone, and is suspected when connections die under it.
@@ -23,7 +22,7 @@ const OVERHEAD_BYTES: usize = 160;
 const HIGHEST_SEQUENCE: i64 = 1 << 53;
 
 /// An event's id and JSON.
-pub(crate) type Unqueued = (String, Box<RawValue>);
+pub(crate) type Unqueued = (String, String);
 
 #[derive(Debug)]
 pub(crate) struct Event {
@@ -33,27 +32,17 @@ pub(crate) struct Event {
     commit: u64,
     turn_id: Arc<str>,
     id: String,
-    body: Box<RawValue>,
+    body: String,
     /// One of the two that end a turn in place of a rejected event.
     is_substitute: bool,
     strikes: u8,
 }
 
-/// `SessionEventParams` with the event left as JSON text, so that it is serialised once however
-/// often it is sent. A test holds it to the generated type.
-#[derive(Serialize)]
-pub(crate) struct EventParams<'a> {
-    session_id: &'a str,
-    turn_id: &'a str,
-    event_id: &'a str,
-    idempotency_key: &'a str,
-    sequence: i64,
-    event: &'a RawValue,
-}
-
 impl Event {
     pub(crate) fn new(serial: i64, commit: u64, turn_id: Arc<str>, event: Unqueued) -> Self {
-        let (id, body) = event;
+        let (id, mut body) = event;
+        // The outbox is bounded by length.
+        body.shrink_to(body.len() + OVERHEAD_BYTES);
         Self { serial, commit, turn_id, id, body, is_substitute: false, strikes: 0 }
     }
 
@@ -70,23 +59,42 @@ impl Event {
     }
 
     pub(crate) fn weight(&self) -> usize {
-        self.body.get().len() + OVERHEAD_BYTES
+        self.body.len() + OVERHEAD_BYTES
     }
 
-    pub(crate) fn params<'a>(&'a self, session_id: &'a str, ticket: Ticket) -> EventParams<'a> {
-        let Self { turn_id, id, body: event, .. } = self;
-        let sequence = ticket.sequence;
-        EventParams { session_id, turn_id, event_id: id, idempotency_key: id, sequence, event }
+    /// Its `SessionEventParams`. The event is serialised once, however often it is sent.
+    pub(crate) fn params<'a>(&'a self, session_id: &'a str, ticket: Ticket) -> Pieces<'a, 13> {
+        Pieces([
+            Json(r#"{"session_id":"#),
+            Text(session_id),
+            Json(r#","turn_id":"#),
+            Text(&self.turn_id),
+            Json(r#","event_id":"#),
+            Text(&self.id),
+            Json(r#","idempotency_key":"#),
+            Text(&self.id),
+            Json(r#","sequence":"#),
+            Number(ticket.sequence),
+            Json(r#","event":"#),
+            Json(&self.body),
+            Json("}"),
+        ])
     }
 
-    pub(crate) fn record<'a>(&'a self, session_id: &'a str) -> Record<'a> {
+    pub(crate) fn record<'a>(&'a self, session_id: &'a str) -> Option<Record<'a>> {
         let (session_id, turn_id) = (session_id.into(), (*self.turn_id).into());
-        let (event_id, is_substitute) = ((*self.id).into(), self.is_substitute);
-        Record::Event { session_id, turn_id, event_id, event: &self.body, is_substitute }
+        let (event_id, event) = ((*self.id).into(), serde_json::from_str(&self.body).ok()?);
+        Some(Record::Event {
+            session_id,
+            turn_id,
+            event_id,
+            event,
+            is_substitute: self.is_substitute,
+        })
     }
 
     fn is_large(&self) -> bool {
-        self.body.get().len() > LARGE_EVENT_BYTES
+        self.body.len() > LARGE_EVENT_BYTES
     }
 }
 
@@ -353,7 +361,7 @@ impl Outbox {
         let [error, idle] =
             failure_events(code.as_str(), &reason, StopReasonType::RetriesExhausted);
         for (offset, suffix, event) in [(1, "ended", idle), (0, "rejected", error)] {
-            let event = (format!("{:.180}_{suffix}", head.id), to_raw(&event));
+            let event = (format!("{:.180}_{suffix}", head.id), to_json(&event));
             let event = Event::new(head.serial + offset, 0, head.turn_id.clone(), event);
             self.queue.push_front(event.substitute_if(true));
         }

@@ -9,7 +9,8 @@ use serde_json::value::RawValue;
 use super::books::Books;
 use super::journal::Record;
 use super::outbox::{Answer, Effects, Event, Outbox, Ticket, Unqueued};
-use crate::events::{failure_events, to_raw};
+use crate::events::failure_events;
+use crate::json::to_json;
 use crate::protocol::types::{
     AgentErrorCode, AgentEvent, SessionEventDeltaParams as Delta, StopReasonType,
 };
@@ -61,7 +62,8 @@ impl Session {
                 remember(&mut self.turns, turn, REMEMBERED_TURNS);
             }
             Record::Event { turn_id, event_id, event, is_substitute, .. } => {
-                let event = Event::new(key, 0, turn_id.into(), (event_id.into(), event.to_owned()));
+                let event =
+                    Event::new(key, 0, turn_id.into(), (event_id.into(), event.to_string()));
                 books.add_event(event.weight());
                 self.outbox.push(event.substitute_if(is_substitute));
             }
@@ -128,7 +130,7 @@ impl Session {
     pub(crate) fn end_turn(&mut self, turn_id: &Arc<str>, last: &[AgentEvent], books: &mut Books) {
         self.record_turn(turn_id, false, books);
         for event in last {
-            self.push(turn_id, (new_id("evt"), to_raw(event)), books);
+            self.push(turn_id, (new_id("evt"), to_json(event)), books);
         }
     }
 
@@ -243,7 +245,9 @@ impl Session {
 
     fn note_queued(&self, event: &Event, books: &mut Books) {
         books.add_event(event.weight());
-        books.journal().set(event.serial(), Some(event.record(&self.id)));
+        if books.journal().has_file() {
+            books.journal().set(event.serial(), event.record(&self.id));
+        }
     }
 
     fn record(&self, books: &mut Books) {

@@ -111,12 +111,11 @@ impl Sessions {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::events::to_raw;
 
     fn accept(sessions: &mut Sessions, id: usize, turn_id: usize) {
         sessions.add_if_new(&id.to_string().into());
         let (session, books) = sessions.get_mut(&id.to_string()).unwrap();
-        session.accept_turn(&turn_id.to_string().into(), to_raw(&turn_id), books);
+        session.accept_turn(&turn_id.to_string().into(), Box::default(), books);
     }
 
     #[test]

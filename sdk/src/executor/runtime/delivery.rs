@@ -6,18 +6,19 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde_json::value::to_raw_value;
 use tokio::sync::{Notify, oneshot};
 
 use super::live_turn::{LiveTurn, StopCause, turn_over};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{OVERTAKES, to_raw};
+use crate::events::{ACK_OPENING, OVERTAKES};
 use crate::executor::connect::uplink::stopped;
 use crate::executor::core::books::Books;
 use crate::executor::core::journal::{Changes, Journal};
 use crate::executor::core::outbox::{Answer, Event, Ticket, Unqueued};
 use crate::executor::core::session::Session;
 use crate::executor::core::sessions::Sessions;
+use crate::json::to_json;
 use crate::protocol::methods::{Method, SessionEvent, SessionEventDelta};
 use crate::protocol::types::{
     AgentEvent, JsonRpcErrorCode as Code, SessionEventDeltaParams, SessionEventResult,
@@ -201,7 +202,7 @@ impl Delivery {
             let state = &mut *lock(&self.state);
             state.sessions.add_if_new(turn.session_id());
             let was_open = self.change_in(state, turn.session_id(), |session, books| {
-                session.accept_turn(turn.turn_id(), to_raw(result), books)
+                session.accept_turn(turn.turn_id(), to_raw_value(result).unwrap_or_default(), books)
             });
             (was_open == Some(true), state.durable(None))
         };
@@ -216,7 +217,7 @@ impl Delivery {
             turn.end(StopCause::Shutdown, stopped());
         }
         state.turns.insert(turn.session_id().clone(), turn.clone());
-        let running = (new_id("evt"), to_raw(&SessionStatusRunningEvent::new()));
+        let running = (new_id("evt"), to_json(&SessionStatusRunningEvent::new()));
         self.change_in(state, turn.session_id(), |session, books| {
             session.remember_input(input_id);
             session.push(turn.turn_id(), running, books);
@@ -283,7 +284,7 @@ impl Delivery {
         may_overdraw: bool,
     ) -> Result<Option<(i64, bool)>> {
         turn.check_live()?;
-        let size = event.as_ref().map_or(0, |(_, body)| body.get().len());
+        let size = event.as_ref().map_or(0, |(_, body)| body.len());
         let queue = |session: &mut Session, books: &mut Books| {
             let fits = books.has_room(size, session.outbox().is_settled())? || may_overdraw;
             Ok(event.take_if(|_| fits).map(|event| {
@@ -378,19 +379,17 @@ impl Delivery {
 }
 
 fn classify(answer: Result<&str, Failure>) -> Answer {
-    /// What matters of `SessionEventResult`, as it is usually spelled.
-    #[derive(Deserialize)]
-    struct Ack {
-        accepted: bool,
-        acked_sequence: Option<i64>,
-    }
-    let in_full = |json| {
-        let SessionEventResult { accepted, acked_sequence, .. } = serde_json::from_str(json)?;
-        serde_json::Result::Ok(Ack { accepted, acked_sequence })
+    // As a harness on this sdk begins it.
+    let acked = |json: &str| {
+        let (number, _) = json.strip_prefix(ACK_OPENING)?.split_once(',')?;
+        number.parse().ok()
     };
-    match answer.map(|json| serde_json::from_str(json).or_else(|_| in_full(json))) {
-        Ok(Ok(Ack { accepted: true, acked_sequence })) => Answer::Stored { acked: acked_sequence },
-        Ok(Ok(Ack { accepted: false, .. })) => Answer::Rejected("not accepted".to_owned()),
+    if let Some(acked) = answer.as_ref().ok().and_then(|json| acked(json)) {
+        return Answer::Stored { acked: Some(acked) };
+    }
+    match answer.map(serde_json::from_str::<SessionEventResult>) {
+        Ok(Ok(ack)) if ack.accepted => Answer::Stored { acked: ack.acked_sequence },
+        Ok(Ok(_)) => Answer::Rejected("not accepted".to_owned()),
         Ok(Err(_)) | Err(Failure::TimedOut) => Answer::Failed,
         Err(Failure::NotSent | Failure::Crowded) => {
             Answer::Lost { was_largest: false, too_big: false }

@@ -6,8 +6,8 @@ use futures_util::future::BoxFuture;
 use sqlx::{Connection, QueryBuilder, SqliteConnection};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
 use crate::executor::core::journal::Changes;
+use crate::json::to_json;
 use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script};
 
 const FORMAT: Format = Format {
@@ -101,8 +101,8 @@ impl Disk {
 async fn read(connection: &mut SqliteConnection, changes: &Changes) -> sqlx::Result<Rows> {
     let sql = "SELECT key, json FROM records
                WHERE key NOT IN (SELECT value FROM json_each(?)) ORDER BY key";
-    let touched = to_raw(&Vec::from_iter(changes.keys()));
-    sqlx::query_as(sql).bind(touched.get()).fetch_all(connection).await
+    let touched = to_json(&Vec::from_iter(changes.keys()));
+    sqlx::query_as(sql).bind(&touched).fetch_all(connection).await
 }
 
 async fn write(connection: &mut SqliteConnection, changes: &Changes) -> Result<()> {
@@ -115,7 +115,7 @@ async fn write(connection: &mut SqliteConnection, changes: &Changes) -> Result<(
         changes.iter().filter_map(|(key, json)| Some((key, json.as_deref()?))).collect();
     let mut script = QueryBuilder::new("BEGIN IMMEDIATE;");
     script.push("DELETE FROM records WHERE key IN (SELECT value FROM json_each(");
-    script.push_bind(to_raw(&deleted).get()).push("));");
+    script.push_bind(to_json(&deleted)).push("));");
     for rows in put.chunks(ROWS_PER_STATEMENT) {
         script.push("REPLACE INTO records ").push_values(rows, |mut row, (key, json)| {
             row.push_bind(**key).push_bind(*json);

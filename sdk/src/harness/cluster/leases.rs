@@ -13,9 +13,9 @@ use tokio::time::sleep;
 
 use super::connection::Connection;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
 use crate::harness::log::logs::Logs;
 use crate::harness::log::session_log::SESSION_PREFIX;
+use crate::json::to_json;
 use crate::protocol::methods::TurnCancel;
 use crate::protocol::types::TurnCancelParams;
 use crate::support::Backoff;
@@ -68,7 +68,7 @@ impl Leases {
 
     async fn save(&self, executor_id: &str, version: u64, lease: &Lease) -> Result<bool> {
         let id = [EXECUTOR_PREFIX, executor_id].concat();
-        self.logs.storage().save(&id, version, to_raw(lease).to_string()).await
+        self.logs.storage().save(&id, version, to_json(lease)).await
     }
 
     /// Takes the lease for a new connection, and gives that connection's generation.

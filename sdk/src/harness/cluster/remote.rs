@@ -8,9 +8,9 @@ use tokio::sync::oneshot;
 use super::connection::Connection;
 use super::members::Members;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
 use crate::harness::ledger::calls::{Attempt, Plan, Recorded};
 use crate::harness::tasks::{run_in_order, stopped};
+use crate::json::to_json;
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -109,7 +109,7 @@ impl Remote {
                 Err(Refusal::undeclared(needed).into())
             }
             None if !exists => Err(Refusal::unserved_by_executor(M::NAME).into()),
-            _ if to_raw(params).get().len() + ENVELOPE_BYTES > limit => {
+            _ if to_json(params).len() + ENVELOPE_BYTES > limit => {
                 Err(Error::too_large(format!("a request has at most {limit} bytes")))
             }
             _ => Ok(connection.clone()),
@@ -118,7 +118,7 @@ impl Remote {
 
     /// `R` and `M` are one method.
     async fn recorded_as<R: Recorded, M: Method>(&self, params: &M::Params) -> Result<M::Result> {
-        decode(to_raw(&self.recorded::<R>(decode(to_raw(params).get())?, false).await?).get())
+        decode(&to_json(&self.recorded::<R>(decode(&to_json(params))?, false).await?))
     }
 
     /// Commits the step before the call, sends it, and commits the step for its answer in that

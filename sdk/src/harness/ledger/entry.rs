@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::Result;
-use crate::events::{failure_events, to_raw};
+use crate::events::failure_events;
+use crate::json::to_json;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentErrorCode, AgentEvent, InteractionCancelParams,
     InteractionRequestParams, InteractionResponseParams, SessionEndedParams, StopReasonType,
@@ -187,7 +188,7 @@ macro_rules! stored_names {
                 let wrap = |name, body: &str| ["{\"", name, "\":", body, "}"].concat().into();
                 match (self, received) {
                     $((Self::$variant(_), Some(body)) => wrap($name, body),
-                    (Self::$variant(body), None) => wrap($name, to_raw(body).get()),)*
+                    (Self::$variant(body), None) => wrap($name, &to_json(body)),)*
                     (Self::Unreadable { json }, _) => json.clone(),
                 }
             }

@@ -9,7 +9,7 @@ use super::entry::{Record, StartedTurn, StoredEvent};
 use super::turns::{Doubt, OpenTurns};
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
+use crate::json::to_json;
 use crate::protocol::types::{
     InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
 };
@@ -137,7 +137,7 @@ impl Ledger {
     fn rest_json(&self) -> &str {
         self.rest
             .json
-            .get_or_init(|| format!(r#","format":{FORMAT},{}"#, &to_raw(&self.rest).get()[1..]))
+            .get_or_init(|| format!(r#","format":{FORMAT},{}"#, &to_json(&self.rest)[1..]))
     }
 
     pub(crate) fn to_json(&self) -> String {

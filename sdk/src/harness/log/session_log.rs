@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 
 use super::storage::Storage;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::to_raw;
 use crate::harness::ledger::draft::{Answer, Draft, Question};
 use crate::harness::ledger::entry::{Entry, Record};
 use crate::harness::ledger::state::{Caller, Ledger};
 use crate::harness::store::{Commit, Committed};
 use crate::harness::tasks::Tasks;
+use crate::json::to_json;
 use crate::protocol::types::SessionEventDeltaParams;
 use crate::support::Backoff;
 
@@ -170,7 +170,7 @@ impl SessionLog {
                 && ledger.turns().ids().count() > ledger.turns().running().count()
             {
                 for input in ledger.turns_mut().park_inputs(earlier.turns()) {
-                    let (id, json) = (self.parking_id(&input.turn_id), to_raw(&input).to_string());
+                    let (id, json) = (self.parking_id(&input.turn_id), to_json(&input));
                     Box::pin(self.storage.overwrite(&id, json)).await?;
                     state = ledger.to_json();
                 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::gate::Gate;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::OVERTAKES;
+use crate::events::{ACK_OPENING, OVERTAKES};
 use crate::harness::cluster::connection::Connection;
 use crate::harness::cluster::members::Members;
 use crate::harness::cluster::remote::Remote;
@@ -21,12 +21,13 @@ use crate::harness::ledger::reports;
 use crate::harness::ledger::state::Ledger;
 use crate::harness::platform::Hooks;
 use crate::harness::tasks::run_in_order;
+use crate::json::Piece::{Json, Number, Text};
+use crate::json::Pieces;
 use crate::protocol::methods as m;
 use crate::protocol::types::{
     Ack, ExecutorHeartbeatResult, ExecutorRegisterParams, ExecutorTokenRefreshResult,
     InteractionKind, InteractionRequestParams, InteractionRequestResult, JsonRpcErrorCode as Code,
     ModelTokenRefreshParams, ModelTokenRefreshResult, SessionEndedParams, SessionEventDeltaParams,
-    SessionEventResult,
 };
 use crate::rpc::{Reply, Router};
 use crate::support::{decode, is_valid_id, lock, millis, require, require_ids, timestamp_in};
@@ -119,6 +120,11 @@ fn answer<T: serde::Serialize>(
     run_in_order(async move { reply.send(work.await.map_err(without_details)) });
 }
 
+/// The `SessionEventResult` of an event that is stored.
+fn ack(event_id: &str, acked: i64) -> Pieces<'_, 5> {
+    Pieces([Json(ACK_OPENING), Number(acked), Json(r#","event_id":"#), Text(event_id), Json("}")])
+}
+
 /// A store's own words stay in this process.
 pub(super) fn without_details(error: Error) -> Error {
     match error.kind() {
@@ -196,12 +202,15 @@ impl Guest {
 
     pub(super) fn take_event(self: &Arc<Self>, event: Result<Received>, reply: Reply) {
         let it = self.clone();
-        answer(reply, async move {
-            let event = event?;
+        run_in_order(async move {
+            let event = match event {
+                Ok(event) => event,
+                Err(error) => return reply.fail(&error),
+            };
             let ids = [&event.stored().session_id, &event.stored().event_id];
             let acked =
-                it.as_owner(ids, |ledger, draft| reports::event(&event, ledger, draft)).await?;
-            Ok(SessionEventResult::new(true, ids[1]).with_acked_sequence(acked))
+                it.as_owner(ids, |ledger, draft| reports::event(&event, ledger, draft)).await;
+            reply.send(acked.map(|acked| ack(ids[1], acked)).map_err(without_details));
         });
     }
 
@@ -274,4 +283,11 @@ impl Guest {
             _ => Err(Error::new(ErrorKind::Offline, "the token cannot be checked now")),
         }
     }
+}
+
+#[test]
+fn an_ack_is_the_generated_result() {
+    let generated =
+        crate::protocol::types::SessionEventResult::new(true, "é\\").with_acked_sequence(7);
+    assert_eq!(crate::json::written(&ack("é\\", 7)), serde_json::json!(generated));
 }

@@ -1,5 +1,6 @@
 //! The store that needs no set-up, and keeps nothing past the process.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
@@ -23,21 +24,22 @@ struct Stored {
     state: String,
     holder: Option<Arc<str>>,
     log: Vec<Arc<str>>,
-    /// A tree, since an executor's keys come nearly in order, and nothing is ever rehashed.
-    positions: BTreeMap<Box<str>, u64>,
+    /// A tree, so that nothing is ever rehashed. An executor's keys rise, and a node is searched
+    /// from its first key on, so in reverse a new key finds its place at once.
+    positions: BTreeMap<Reverse<Box<str>>, u64>,
 }
 
 impl Stored {
     /// Appends all the entries, or none if a key is known.
     fn append(&mut self, entries: Vec<NewEntry>) -> bool {
         let mut later_keys = entries.iter().skip(1).filter_map(|entry| entry.key.as_deref());
-        if later_keys.any(|key| self.positions.contains_key(key)) {
+        if later_keys.any(|key| self.positions.contains_key(&Reverse(key.into()))) {
             return false;
         }
         for NewEntry { position, key, json } in entries {
             // The first key, which is usually the only one, is checked as it goes in.
             if key.is_some_and(|key| {
-                *self.positions.entry(key.into()).or_insert(position) != position
+                *self.positions.entry(Reverse(key.into())).or_insert(position) != position
             }) {
                 return false;
             }
@@ -86,7 +88,7 @@ impl Store for MemoryStore {
     }
 
     async fn find(&self, id: &str, key: &str) -> Result<Option<u64>, StoreError> {
-        Ok(lock(&self.0).sessions.get(id).and_then(|stored| stored.positions.get(key).copied()))
+        Ok(lock(&self.0).sessions.get(id).and_then(|stored| stored.positions.get(&Reverse(key.into())).copied()))
     }
 
     async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {

@@ -10,11 +10,11 @@ use tokio_postgres::{Client, Row};
 use super::pool::{self, Failure, PATIENCE, Pool};
 use super::url::Server;
 use crate::error::{Error, ErrorKind};
-use crate::events::to_raw;
 use crate::harness::store::sql::{
     CommitQueue, GroupWriter, Outcome, entries_of, signed, text, text_pairs, versioned,
 };
 use crate::harness::store::traits::{Commit, Committed, Store, StoreError, Versioned};
+use crate::json::to_json;
 use crate::support::{Backoff, debug_as, new_id};
 
 /// Step `n` takes version `n` to `n + 1`. Steps are only ever added.
@@ -220,8 +220,8 @@ impl GroupWriter for Writer {
         }
         let entries = entries_of(group);
         let grown = group.iter().filter(|commit| !commit.entries.is_empty());
-        let grown = to_raw(&grown.map(|commit| &commit.id).collect::<Vec<_>>());
-        let grown = Some(grown.get()).filter(|ids| ids.len() <= MAX_NOTICE_BYTES);
+        let grown = to_json(&grown.map(|commit| &commit.id).collect::<Vec<_>>());
+        let grown = Some(grown.as_str()).filter(|ids| ids.len() <= MAX_NOTICE_BYTES);
         let values: [&(dyn ToSql + Sync); 10] = [
             &column(group, |commit| commit.id.as_bytes()),
             &column(group, |commit| signed(commit.version)),
