@@ -9,6 +9,10 @@ use crate::protocol::types::{
 /// protocol lets it overtake them; our harness drops it, to keep the agent's order.
 pub(crate) const OVERTAKES: &str = "overtakes_events";
 
+/// The reasons for which an executor ends a session unasked.
+pub(crate) const EVICTED: &str = "evicted";
+pub(crate) const LEASE_EXPIRED: &str = "lease_expired";
+
 /// How our harness begins the `SessionEventResult` of an event that is stored.
 pub(crate) const ACK_OPENING: &str = r#"{"accepted":true,"acked_sequence":"#;
 

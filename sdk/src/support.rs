@@ -39,6 +39,10 @@ pub(crate) fn new_id(prefix: &str) -> String {
     [prefix, "_", id.encode_lower(&mut uuid::Uuid::encode_buffer())].concat()
 }
 
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// No code of a user runs under these locks, so a poisoned one still holds whole data.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -28,6 +28,7 @@ pub struct FaultyStore {
     notices: broadcast::Sender<(usize, Arc<str>)>,
     process: usize,
     garbled_id: Option<&'static str>,
+    dropped_member: Option<&'static str>,
 }
 
 impl FaultyStore {
@@ -39,6 +40,7 @@ impl FaultyStore {
             notices,
             process: 0,
             garbled_id: None,
+            dropped_member: None,
         }
     }
 
@@ -52,7 +54,15 @@ impl FaultyStore {
         Self { garbled_id: Some(id), ..self }
     }
 
-    async fn write(&self, commit: Commit) -> Result<Committed, StoreError> {
+    /// Writes each state without this member, as a release that does not know it would.
+    pub fn dropping(self, member: &'static str) -> Self {
+        Self { dropped_member: Some(member), ..self }
+    }
+
+    async fn write(&self, mut commit: Commit) -> Result<Committed, StoreError> {
+        if let Some(member) = self.dropped_member {
+            commit.state = commit.state.replace(member, "unknown");
+        }
         let grown = (!commit.entries.is_empty()).then(|| commit.id.clone());
         let committed = self.inner.commit(commit).await;
         let _ = grown.map(|id| self.notices.send((self.process, id)));

@@ -18,7 +18,7 @@ fn load() -> Load {
 }
 
 /// Under `target`, since the system's temporary folder may be in memory.
-fn folder() -> Result<tempfile::TempDir> {
+pub(crate) fn folder() -> Result<tempfile::TempDir> {
     Ok(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?)
 }
 

@@ -4,6 +4,7 @@
 mod bare;
 mod disk;
 mod footprint;
+mod history;
 mod ours;
 mod threads;
 
@@ -106,6 +107,21 @@ fn main() -> Result<()> {
             eprintln!("left out PostgreSQL: set BMA_BENCH_POSTGRES to a scratch database's URL")
         }
     }
+    let read_from_the_store = std::cell::Cell::new(0.0);
+    compare(
+        [("History of 10,000 entries, ms, against the store", "2 or less")],
+        || {
+            let [ours, store] = history::times(10_000)?;
+            read_from_the_store.set(store);
+            Ok([ours])
+        },
+        || Ok([read_from_the_store.get()]),
+    )?;
+    compare(
+        [("History, ms, of 10,000 entries against 1,000", "12 or less")],
+        || Ok([history::times(10_000)?[0]]),
+        || Ok([history::times(1000)?[0]]),
+    )?;
     compare(
         [
             ("Connected agent, resident MiB", "12 MiB or less"),

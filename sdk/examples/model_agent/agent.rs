@@ -1,16 +1,14 @@
-//! The model loop, and the conversations that it keeps.
+//! The model loop. It keeps nothing between turns: the harness has the conversation.
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bma_executor_sdk::BlockText;
-use bma_executor_sdk::executor::{AgentError, AgentHandler, EndedTurn, OpenedTurn, Turn};
+use bma_executor_sdk::executor::{AgentError, AgentHandler, OpenedTurn, Turn};
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentCapabilityPlatformCredentialsItem, AgentErrorCode, AgentModel,
     AgentTurnConfig, InteractionKind, JsonRpcErrorCode, TurnStartParams,
 };
 
+use crate::conversation;
 use crate::model::{self, Endpoint, Message};
 use crate::tools::{self, Workspace};
 
@@ -18,20 +16,12 @@ use crate::tools::{self, Workspace};
 const MAX_STEPS: usize = 50;
 const PROMPT: &str = "You are a helpful assistant. Your tools work on files in one folder.";
 
-#[derive(Default)]
-struct Conversation {
-    messages: Vec<Message>,
-    /// Whether the user has allowed writing for the whole session.
-    may_write: bool,
-}
-
 pub(crate) struct ModelAgent {
     http: reqwest::Client,
     endpoint: Option<Endpoint>,
     /// The first is the default.
     models: Vec<String>,
     workspace: Workspace,
-    conversations: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Conversation>>>>,
 }
 
 impl ModelAgent {
@@ -43,27 +33,20 @@ impl ModelAgent {
     ) -> Result<Self, String> {
         let workspace =
             Workspace::open(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
-        Ok(Self { http, endpoint, models, workspace, conversations: Mutex::default() })
+        Ok(Self { http, endpoint, models, workspace })
     }
 
     pub(crate) fn capability(&self) -> AgentCapability {
-        AgentCapability::new(true)
+        let mut capability = AgentCapability::new(true)
             .with_models(self.models.iter().map(AgentModel::new).collect())
             .with_interaction_kinds(vec![InteractionKind::Permission])
             .with_platform_credentials(vec![AgentCapabilityPlatformCredentialsItem::HarnessModel])
             .with_custom_tools(true)
-            .with_steering(true)
-    }
-
-    fn conversations(
-        &self,
-    ) -> MutexGuard<'_, HashMap<String, Arc<tokio::sync::Mutex<Conversation>>>> {
-        self.conversations.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn conversation(&self, session_id: &str) -> tokio::sync::OwnedMutexGuard<Conversation> {
-        let conversation = self.conversations().entry(session_id.to_owned()).or_default().clone();
-        conversation.lock_owned().await
+            .with_file_inputs(true)
+            .with_steering(true);
+        // By wire name, so that it builds on revision 1.25.0 too.
+        let _ = capability.set_member("history_rebuild", true.into());
+        capability
     }
 
     fn model_for(&self, params: &TurnStartParams) -> Result<&str, AgentError> {
@@ -98,44 +81,36 @@ impl AgentHandler for ModelAgent {
     }
 
     async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
-        let Conversation { messages, may_write } = &mut *self.conversation(turn.session_id()).await;
+        let history = turn.history().await?;
+        let mut may_write = tools::may_write_after(&history);
+        let mut messages = conversation::from_history(&history);
         let model = self.model_for(turn.params())?;
         let extra = turn.params().config.as_ref().and_then(|config| config.system.as_ref());
         let prompt = extra.map_or(PROMPT.to_owned(), |extra| format!("{PROMPT}\n\n{extra}"));
         let tools = Workspace::tools(&turn);
-        messages.push(Message::user(turn.text()));
+        messages.push(conversation::from_input(&turn, &turn.params().input).await?);
         for _ in 0..MAX_STEPS {
             while let Some(next) = turn.inputs().try_next() {
-                messages.push(Message::user(next.input.text()));
+                messages.push(conversation::from_input(&turn, &next.input).await?);
             }
-            let request = model::Request::new(model, &prompt, messages, &tools);
+            let request = model::Request::new(model, &prompt, &messages, &tools);
             let reply =
                 model::ask(&self.http, &self.endpoint_for(&turn).await?, &request, &turn).await?;
-            let (calls, first_result) = (reply.tool_calls.clone(), messages.len() + 1);
+            let calls = reply.tool_calls.clone();
             messages.push(reply);
-            // Filled in ahead, since a cancel can drop this future and every call needs an answer.
-            messages
-                .extend(calls.iter().map(|call| Message::tool(call, "The call was interrupted.")));
-            for (call, result) in calls.iter().zip(&mut messages[first_result..]) {
-                result.content = self.workspace.run(&turn, &call.function, may_write).await?;
+            for call in &calls {
+                let result = self.workspace.run(&turn, &call.function, &mut may_write).await?;
+                messages.push(Message::tool(&call.id, result));
             }
             if calls.is_empty() {
                 match turn.inputs().next_or_close() {
-                    Some(next) => messages.push(Message::user(next.input.text())),
+                    Some(next) => {
+                        messages.push(conversation::from_input(&turn, &next.input).await?)
+                    }
                     None => return Ok(()),
                 }
             }
         }
         Err(AgentError::new(format!("the turn took more than {MAX_STEPS} model requests")))
-    }
-
-    async fn turn_ended(&self, ended: EndedTurn) {
-        let unread = ended.unread_inputs.iter().map(|input| Message::user(input.input.text()));
-        self.conversation(&ended.session_id).await.messages.extend(unread);
-    }
-
-    async fn close_session(&self, session_id: &str, _: &str) -> Result<(), AgentError> {
-        self.conversations().remove(session_id);
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //! It connects as the `BMA_*` variables say; the `chat` example prints them.
 
 mod agent;
+mod conversation;
 mod model;
 #[cfg(test)]
 mod tests;

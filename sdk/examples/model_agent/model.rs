@@ -7,7 +7,7 @@ use bma_executor_sdk::protocol::types::AgentErrorCode as Code;
 use eventsource_stream::{EventStreamError, Eventsource};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// A slow local model can take this long over a long prompt.
 const MAX_SILENCE: Duration = Duration::from_secs(300);
@@ -30,37 +30,77 @@ enum Role {
 #[derive(Clone, Serialize)]
 pub(crate) struct Message {
     role: Role,
-    pub(crate) content: String,
+    content: Content,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) tool_calls: Vec<Call>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_call_id: Option<String>,
 }
 
+#[derive(Clone)]
+struct Content {
+    text: String,
+    /// As `data:` URLs.
+    images: Vec<String>,
+}
+
+/// A plain string where that will do, since not every server takes parts.
+impl Serialize for Content {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        if self.images.is_empty() {
+            return output.serialize_str(&self.text);
+        }
+        let images =
+            self.images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+        let text = (!self.text.is_empty()).then(|| json!({"type": "text", "text": self.text}));
+        output.collect_seq(text.into_iter().chain(images))
+    }
+}
+
 impl Message {
-    fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), tool_calls: Vec::new(), tool_call_id: None }
+    fn new(role: Role, text: impl Into<String>) -> Self {
+        let content = Content { text: text.into(), images: Vec::new() };
+        Self { role, content, tool_calls: Vec::new(), tool_call_id: None }
     }
 
-    pub(crate) fn user(text: String) -> Self {
-        Self::new(Role::User, text)
+    pub(crate) fn user(text: String, images: Vec<String>) -> Self {
+        Self { content: Content { text, images }, ..Self::new(Role::User, "") }
     }
 
-    pub(crate) fn tool(call: &Call, result: &str) -> Self {
-        Self { tool_call_id: Some(call.id.clone()), ..Self::new(Role::Tool, result) }
+    pub(crate) fn assistant(text: String, tool_calls: Vec<Call>) -> Self {
+        Self { tool_calls, ..Self::new(Role::Assistant, text) }
+    }
+
+    pub(crate) fn tool(call_id: &str, result: String) -> Self {
+        Self { tool_call_id: Some(call_id.to_owned()), ..Self::new(Role::Tool, result) }
+    }
+
+    fn append(&mut self, next: &Self) {
+        let gap =
+            if self.content.text.is_empty() || next.content.text.is_empty() { "" } else { "\n\n" };
+        self.content.text.extend([gap, &next.content.text]);
+        self.content.images.extend_from_slice(&next.content.images);
+        self.tool_calls.extend_from_slice(&next.tool_calls);
     }
 }
 
 #[derive(Clone, Default, Serialize)]
 #[serde(tag = "type", rename = "function")]
 pub(crate) struct Call {
-    id: String,
+    pub(crate) id: String,
     pub(crate) function: Function,
     #[serde(skip)]
     index: Option<u32>,
     /// Sent back as it came: Gemini, for one, refuses a call without its signature.
     #[serde(flatten)]
     unknown: Map<String, Value>,
+}
+
+impl Call {
+    pub(crate) fn new(id: &str, name: &str, input: &Map<String, Value>) -> Self {
+        let function = Function { name: name.to_owned(), arguments: json!(input).to_string() };
+        Self { id: id.to_owned(), function, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -93,12 +133,10 @@ impl<'a> Request<'a> {
     ) -> Self {
         let mut messages = vec![Message::new(Role::System, prompt)];
         for message in history {
-            // A failed turn leaves its message unanswered, and many templates refuse two in a row.
-            match messages
-                .last_mut()
-                .filter(|it| (it.role, message.role) == (Role::User, Role::User))
+            // Many templates refuse two in a row from one side, as a failed turn leaves them.
+            match messages.last_mut().filter(|it| it.role == message.role && it.role != Role::Tool)
             {
-                Some(last) => last.content += &format!("\n\n{}", message.content),
+                Some(last) => last.append(message),
                 None => messages.push(message.clone()),
             }
         }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::harness::UserMessage;
-use bma_executor_sdk::protocol::types::{AgentTurnConfig, CustomToolDefinition, TurnOutcome};
+use bma_executor_sdk::protocol::types::{
+    AgentInputBlock, AgentInputBlockType, AgentTurnConfig, CustomToolDefinition, TurnOutcome,
+};
 use bma_executor_sdk::testing::TestSession;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -33,25 +35,31 @@ async fn start() -> (TestSession, Stub) {
     let (listener, folder) =
         (TcpListener::bind("127.0.0.1:0").await.unwrap(), TempDir::new().unwrap());
     let url = format!("http://{}/v1", listener.local_addr().unwrap());
-    let endpoint = Endpoint { url: url.clone(), key: "own-key".to_owned() };
-    let http = http_client().no_proxy().build().unwrap();
     std::fs::create_dir(folder.path().join("work")).unwrap();
-    let models = vec!["tiny".to_owned(), "large".to_owned()];
-    let agent = ModelAgent::new(http, Some(endpoint), models, &folder.path().join("work"));
-    (TestSession::start(agent.unwrap()).await.unwrap(), Stub { listener, url, folder })
+    let stub = Stub { listener, url, folder };
+    let test =
+        TestSession::start_with(|it| it.serve_agent(stub.agent(), stub.agent().capability()));
+    (test.await.unwrap(), stub)
 }
 
 impl Stub {
+    fn agent(&self) -> ModelAgent {
+        let endpoint = Endpoint { url: self.url.clone(), key: "own-key".to_owned() };
+        let http = http_client().no_proxy().build().unwrap();
+        let models = vec!["tiny".to_owned(), "large".to_owned()];
+        ModelAgent::new(http, Some(endpoint), models, &self.folder.path().join("work")).unwrap()
+    }
+
     async fn request(&self) -> Exchange {
         let accepted =
             tokio::time::timeout(std::time::Duration::from_secs(60), self.listener.accept());
         let (mut stream, mut head) =
             (BufReader::new(accepted.await.unwrap().unwrap().0), String::new());
         while stream.read_line(&mut head).await.unwrap() > 2 {}
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
-        let mut body = vec![0; length.parse().unwrap()];
+        let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+        let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
         stream.read_exact(&mut body).await.unwrap();
-        Exchange { head, body: serde_json::from_slice(&body).unwrap(), stream }
+        Exchange { head, body: serde_json::from_slice(&body).unwrap_or_default(), stream }
     }
 }
 
@@ -115,8 +123,8 @@ async fn it_streams_takes_input_in_mid_turn_and_remembers() -> Result<()> {
     assert_eq!(turn.event_types()[1..4], ["agent.thinking", "agent.message", "agent.message"]);
 
     test.send("Bye").await?;
-    let history =
-        ["user: Hi", "assistant: Hello", "user: In French", "assistant: Salut", "user: Bye"];
+    // The log has the second message where it was accepted.
+    let history = ["user: Hi\n\nIn French", "assistant: Hello\n\nSalut", "user: Bye"];
     assert_eq!(stub.request().await.say("Bye").await, history);
     Ok(())
 }
@@ -202,7 +210,8 @@ async fn a_cancel_ends_the_request_and_leaves_a_sound_conversation() -> Result<(
     test.end_of_turn().await?;
     test.send("Well?").await?;
     let history = stub.request().await.say("Stopped").await;
-    assert_eq!(history[2..], ["tool: The call was interrupted.", "user: Wait\n\nWell?"]);
+    assert!(history[2].starts_with("tool: Error: The call was interrupted"), "{history:?}");
+    assert_eq!(history[3..], ["user: Wait\n\nWell?"]);
     Ok(())
 }
 
@@ -264,5 +273,63 @@ async fn calls_without_numbers_keep_apart_and_malformed_arguments_run_nothing() 
     assert_eq!(calls[1]["function"]["arguments"], r#"{"path":"missing"}"#);
     assert!(request.say("Sorry").await[2].contains("not a JSON object"));
     assert!(!test.end_of_turn().await?.event_types().contains(&"agent.custom_tool_use"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_restart_forgets_neither_the_calls_nor_what_was_allowed() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let write = [("write_file", json!({"path": "list", "content": "milk"}))];
+    test.send("Note it").await?;
+    stub.request().await.call(&write).await;
+    test.allow_for_session().await?;
+    stub.request().await.say("Noted").await;
+    test.end_of_turn().await?;
+
+    test.restart(stub.agent()).await?;
+    assert!(test.send("Again").await?.rebuilt_context);
+    let request = stub.request().await;
+    let (call, result) =
+        (&request.body["messages"][2]["tool_calls"][0], &request.body["messages"][3]);
+    assert_eq!(
+        (&call["function"]["name"], &call["id"]),
+        (&json!("write_file"), &result["tool_call_id"])
+    );
+    request.call(&write).await;
+    assert_eq!(stub.request().await.say("Done").await[3..5], ["assistant: Noted", "user: Again"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn images_and_text_files_reach_the_model_and_another_file_fails_the_turn() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let with_files = |kinds: &[&str]| {
+        let file = |kind: &&str| {
+            AgentInputBlock::new(AgentInputBlockType::File)
+                .with_file_id("f")
+                .with_name("n")
+                .with_mime_type(*kind)
+        };
+        let endpoint =
+            [("tools_mcp_url", format!("{}/mcp", stub.url)), ("tools_mcp_token", "t".into())];
+        let metadata = endpoint.map(|(name, value)| (name.to_owned(), value)).into();
+        UserMessage::from(Vec::from_iter(kinds.iter().map(file))).with_metadata(metadata)
+    };
+    test.send(with_files(&["image/png", "text/plain"])).await?;
+    for content in ["PNG", "\u{feff}milk"] {
+        stub.request().await.respond(200, content).await;
+    }
+    let mut request = stub.request().await;
+    let parts = request.body["messages"][1]["content"].clone();
+    assert_eq!(parts[0]["text"], "\n\nThe file \"n\":\nmilk");
+    assert_eq!(parts[1]["image_url"]["url"], "data:image/png;base64,UE5H");
+    request.respond(500, "").await;
+    drop(request);
+    test.end_of_turn().await?;
+
+    test.send(with_files(&["application/pdf"])).await?;
+    let mut download = stub.request().await;
+    download.stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\n\r\n\xff").await.unwrap();
+    assert!(test.end_of_turn().await?.to_string().contains("no image or UTF-8 text"));
     Ok(())
 }

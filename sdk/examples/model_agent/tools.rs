@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use bma_executor_sdk::executor::Turn;
+use bma_executor_sdk::executor::{HistoryItem, Turn};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Deny};
 use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
 use bma_executor_sdk::{BlockText, Result, text_content};
@@ -15,6 +15,8 @@ use crate::model::{Function, Tool};
 
 const READ: &str = "read_file";
 const WRITE: &str = "write_file";
+/// Ends the result of that write, so that the history keeps the answer.
+const ALWAYS_ALLOWED: &str = " The user allows all writes in this session.";
 const MAX_READ_BYTES: u64 = 256 << 10;
 
 #[derive(Deserialize)]
@@ -33,6 +35,23 @@ fn custom_tools(params: &TurnStartParams) -> impl Iterator<Item = &CustomToolDef
 /// A tool of the application's that is named like one of ours.
 pub(crate) fn name_clash(params: &TurnStartParams) -> Option<&str> {
     custom_tools(params).map(|tool| tool.name.as_str()).find(|name| [READ, WRITE].contains(name))
+}
+
+/// Whether the user has allowed writing for the whole session.
+pub(crate) fn may_write_after(history: &[HistoryItem]) -> bool {
+    history.windows(2).any(|pair| match pair {
+        [HistoryItem::ToolCall(call), HistoryItem::ToolResult(result)] => {
+            call.name == WRITE
+                && !result.is_error
+                && result.content.text().ends_with(ALWAYS_ALLOWED)
+        }
+        _ => false,
+    })
+}
+
+/// A result as the model is told it.
+pub(crate) fn told(text: &str, is_error: bool) -> String {
+    format!("{}{text}", if is_error { "Error: " } else { "" })
 }
 
 impl Workspace {
@@ -80,13 +99,12 @@ impl Workspace {
             Err(error) => {
                 let why = format!("The arguments are not a JSON object: {error}");
                 turn.tool_call(name, Map::new(), Deny).await?.fail(&why).await?;
-                return Ok(format!("Error: {why}"));
+                return Ok(told(&why, true));
             }
         };
         if custom_tools(turn.params()).any(|tool| tool.name == name) {
             let result = turn.request_custom_tool(name, input).await?.result().await?;
-            let prefix = if result.is_error == Some(true) { "Error: " } else { "" };
-            return Ok(format!("{prefix}{}", result.content.text()));
+            return Ok(told(&result.content.text(), result.is_error == Some(true)));
         }
         let arguments = Arguments::deserialize(&input).map_err(|error| error.to_string());
         let must_ask =
@@ -103,14 +121,16 @@ impl Workspace {
             denial.map_or(arguments, Err).and_then(|arguments| match (name, arguments.content) {
                 (READ, _) => self.read(&arguments.path).map_err(|error| error.to_string()),
                 (WRITE, Some(content)) => {
-                    self.write(&arguments.path, &content).map_err(|error| error.to_string())
+                    let wrote =
+                        self.write(&arguments.path, &content).map_err(|error| error.to_string())?;
+                    Ok(wrote + if *may_write { ALWAYS_ALLOWED } else { "" })
                 }
                 (WRITE, None) => Err("`content` is missing".to_owned()),
                 _ => Err("there is no such tool".to_owned()),
             });
         match outcome {
             Ok(text) => call.finish(text_content(&text)).await.map(|()| text),
-            Err(why) => call.fail(why.trim_end()).await.map(|()| format!("Error: {why}")),
+            Err(why) => call.fail(why.trim_end()).await.map(|()| told(&why, true)),
         }
     }
 

@@ -32,6 +32,9 @@ struct Options {
     /// Keeps unacked events in this file. Needs the feature `sqlite`.
     #[arg(long)]
     outbox: Option<std::path::PathBuf>,
+    /// Declares that it rebuilds a conversation from the harness's history.
+    #[arg(long)]
+    history_rebuild: bool,
 }
 
 async fn serve(options: Options) -> Result<()> {
@@ -42,6 +45,14 @@ async fn serve(options: Options) -> Result<()> {
         .with_interaction_kinds(vec![InteractionKind::Permission, InteractionKind::Question])
         .with_custom_tools(true);
     capability.max_sessions = options.max_sessions;
+    if options.history_rebuild {
+        // By wire name, so that it builds on revision 1.25.0 too.
+        let _ = capability.set_member("history_rebuild", true.into());
+    }
+    let is_set = |name| std::env::var(name).is_ok_and(|value| !value.trim().is_empty());
+    if options.url.is_none() && is_set("BMA_MACHINE_ID") {
+        capability = capability.with_input_by_reference(true).with_file_inputs(true);
+    }
 
     let client = match options.url.zip(options.token) {
         Some((url, token)) => Client::direct(url, token),

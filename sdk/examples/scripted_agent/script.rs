@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use bma_executor_sdk::BlockText;
-use bma_executor_sdk::executor::{AgentError, AgentHandler, Interaction, OpenedTurn, Turn};
+use bma_executor_sdk::executor::{
+    AgentError, AgentHandler, HistoryItem, Interaction, OpenedTurn, Turn,
+};
 use bma_executor_sdk::protocol::types::{
-    AgentInputBlock, AgentToolUseEvent, AgentTurnConfig, EvaluatedPermission,
+    AgentInputBlock, AgentToolUseEvent, AgentTurnConfig, ContentBlock, EvaluatedPermission,
     EvaluatedPermissionType, InteractionCancelReason, InteractionQuestion, JsonRpcErrorCode,
-    TurnStartParams,
+    SessionHistoryEventType, TurnStartParams,
 };
 use serde::Deserialize;
 use serde_json::Map;
@@ -58,6 +60,14 @@ enum Step {
     RefreshModelToken {
         refresh_model_token: bool,
     },
+    /// Says a JSON list with a pair for each earlier item: its type, and its first text or its tool.
+    History {
+        history: bool,
+    },
+    /// Says `<size> <SHA-256>` of each file in the input.
+    ReadFiles {
+        read_files: bool,
+    },
     Fail {
         fail: String,
     },
@@ -92,6 +102,17 @@ impl AgentHandler for Scripted {
 
 fn first_text(input: &[AgentInputBlock]) -> &str {
     input.first().and_then(|block| block.text.as_deref()).unwrap_or_default()
+}
+
+fn pair(item: &HistoryItem) -> Option<(SessionHistoryEventType, String)> {
+    let first = |content: &[ContentBlock]| content.get(..1).unwrap_or_default().text();
+    Some(match item {
+        HistoryItem::User(said) => (SessionHistoryEventType::UserMessage, first(&said.content)),
+        HistoryItem::Agent(said) => (SessionHistoryEventType::AgentMessage, first(&said.content)),
+        HistoryItem::ToolCall(call) => (call.event_type.clone(), call.name.clone()),
+        HistoryItem::ToolResult(result) => (result.event_type.clone(), first(&result.content)),
+        _ => return None,
+    })
 }
 
 fn millis(limit: Option<u64>) -> Duration {
@@ -148,9 +169,26 @@ async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
             };
             turn.say(said).await?;
         }
+        Step::History { history: true } => {
+            let history = turn.history().await?;
+            turn.say(serde_json::to_string(&Vec::from_iter(history.iter().filter_map(pair)))?)
+                .await?;
+        }
+        Step::ReadFiles { read_files: true } => {
+            for block in turn.params().input.iter().filter(|block| block.file_id.is_some()) {
+                let bytes = turn.file(block).await?;
+                let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
+                let hex: String =
+                    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+                turn.say(format!("{} {hex}", bytes.len())).await?;
+            }
+        }
         Step::Fail { fail } => return Err(AgentError::new(fail)),
         Step::Panic { panic } => assert!(!panic, "the script asked for a panic"),
-        Step::Flush { .. } | Step::RefreshModelToken { .. } => {}
+        Step::Flush { .. }
+        | Step::RefreshModelToken { .. }
+        | Step::History { .. }
+        | Step::ReadFiles { .. } => {}
     }
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! A harness that is driven by JSON lines, for testing an agent. It ends when its input does.
 //!
 //! In: `{"id": 1, "executor": "e", "method": "turn.start", "params": {…}}`, for any of the six
-//! agent methods. Out: the lines of [`platform::Line`], and each call's `result` or `error`.
+//! agent methods, or `{"id": 2, "do": "send", "session": "s", …}` for an [`actions::Action`] of the
+//! session API. Out: the lines of [`platform::Line`], and each call's `result` or `error`.
 
+mod actions;
 mod platform;
 
 use std::error::Error;
@@ -47,7 +49,8 @@ struct Options {
 #[derive(Deserialize)]
 struct Command {
     id: Value,
-    executor: String,
+    executor: Option<String>,
+    session: Option<String>,
 }
 
 async fn call(executor: &Executor, line: &str) -> bma_executor_sdk::Result<Value> {
@@ -74,8 +77,16 @@ async fn call(executor: &Executor, line: &str) -> bma_executor_sdk::Result<Value
 }
 
 async fn serve_line(harness: Harness, line: String) {
-    let Ok(Command { id, executor }) = serde_json::from_str(&line) else {
-        return eprintln!("a line must be a JSON object with id, executor, method and params");
+    let (id, executor) = match serde_json::from_str(&line) {
+        Ok(Command { id, executor, session: Some(session) }) => {
+            return match actions::run(&harness, executor.as_deref(), &session, &line).await {
+                Ok(result) => print(&json!({"id": id, "result": result})),
+                Err(error) => print(&json!({"id": id, "error": {"code": error.code(),
+                    "message": error.to_string(), "kind": format!("{:?}", error.kind())}})),
+            };
+        }
+        Ok(Command { id, executor: Some(executor), .. }) => (id, executor),
+        _ => return eprintln!("a line must be a JSON object with id, and executor or session"),
     };
     match call(&harness.executor(&executor), &line).await {
         Ok(result) => print(&json!({"id": id, "result": result})),
@@ -84,8 +95,11 @@ async fn serve_line(harness: Harness, line: String) {
                 ErrorKind::OutcomeUnknown => JsonRpcErrorCode::TIMEOUT,
                 _ => JsonRpcErrorCode::INTERNAL_ERROR,
             };
-            let error =
+            let kind = format!("{:?}", error.kind());
+            let rpc =
                 error.rpc_error().cloned().unwrap_or(JsonRpcError::new(code, error.to_string()));
+            let mut error = json!(rpc);
+            error["kind"] = kind.into();
             print(&json!({"id": id, "error": error}));
         }
     }

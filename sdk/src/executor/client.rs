@@ -9,6 +9,7 @@ use super::agent::handler::{Adapter, AgentHandler};
 use super::connect::connection::Connector;
 use super::connect::credentials::{Credentials, read_variables};
 use super::connect::dial::Dialer;
+use super::connect::download::Downloads;
 use super::connect::network::Network;
 use super::connect::supervisor::Supervisor;
 use super::connect::token::{Token, TokenSource, Tokens};
@@ -302,6 +303,8 @@ impl Client {
     pub async fn run_until(self, signal: impl Future) -> Result<Shutdown> {
         self.mistake.map_or(Ok(()), Err)?;
         let (uplink, delivery) = (self.handle.0.uplink(), self.handle.0.delivery());
+        let dialer = Arc::new(Dialer::new(self.network, self.link, uplink.request_timeout()));
+        uplink.set_downloads(Downloads::new(dialer.clone(), self.tokens.machine()));
         let turns = Turns::new(self.agent, self.cancel_grace, (uplink.clone(), delivery.clone()));
         let service = Service::new(self.router, turns.clone(), (uplink.clone(), delivery.clone()))?;
         #[cfg(feature = "sqlite")]
@@ -309,7 +312,6 @@ impl Client {
             Some(source) => Some(outbox_file::attach(delivery.clone(), source).await?),
             None => None,
         };
-        let dialer = Dialer::new(self.network, self.link, uplink.request_timeout());
         let connector = Connector::new(service, uplink.clone(), self.tokens, dialer, self.info);
         let mut supervisor = Supervisor::new(connector, self.reconnect, self.keeps_trying);
         let wind_down = async {

@@ -9,6 +9,7 @@ mod handle;
 mod runtime;
 
 pub use self::agent::handler::{AgentError, AgentHandler, OpenedTurn};
+pub use self::agent::history::HistoryPages;
 pub use self::agent::inputs::Inputs;
 pub use self::agent::interaction::Interaction;
 pub use self::agent::message::{EventId, MessageStream};
@@ -20,6 +21,7 @@ pub use self::connect::credentials::Credentials;
 pub use self::connect::token::{Token, TokenSource};
 pub use self::connect::uplink::ConnectionState;
 pub use self::core::books::Stats;
+pub use self::core::history::{HistoryItem, PastMessage, PastToolCall, PastToolResult};
 pub use self::handle::ClientHandle;
 pub use self::runtime::hooks::EndedTurn;
 pub use self::runtime::live_turn::StopCause;

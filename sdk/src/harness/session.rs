@@ -102,8 +102,11 @@ pub struct Sent {
     pub input_id: String,
     /// Whether it started that turn. If not, it steered one that was running.
     pub started_turn: bool,
-    /// Whether the agent said, at this start, that it has lost the earlier conversation.
+    /// Whether the agent said, at this start, that it has lost the earlier conversation and goes on
+    /// without it.
     pub lost_context: bool,
+    /// Whether it said that it has rebuilt the earlier conversation from the history.
+    pub rebuilt_context: bool,
 }
 
 /// What a session waits for.
@@ -149,7 +152,8 @@ impl Session {
     /// answer and a turn that is just ending, for up to one request timeout.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] for a new session that was not got from [`Executor::session`]. After
+    /// [`ErrorKind::Invalid`] for a new session that was not got from [`Executor::session`].
+    /// [`ErrorKind::Refused`] for a file, unless the agent has declared `file_inputs`. After
     /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`].
     pub async fn send(&self, message: impl Into<UserMessage>) -> Result<Sent> {
         let mut start = message.into().0;
@@ -189,6 +193,7 @@ impl Session {
             input_id: input_id.clone(),
             started_turn: turn_id == own_turn,
             lost_context: false,
+            rebuilt_context: false,
         };
         // The ledger first: an input that leaves it has reached the log by then.
         let (log, ledger) = (self.members.logs().open(&self.id), self.ledger().await?);
@@ -220,10 +225,11 @@ impl Session {
         {
             executor.call::<m::TurnCancel>(TurnCancelParams::new(&*self.id, &**turn_id)).await?;
         }
-        Ok(Sent {
-            lost_context: !result?.resumed && ledger.session_ref().is_some(),
-            ..sent(own_turn)
-        })
+        let (result, earlier_ref) = (result?, ledger.session_ref());
+        let goes_on = result.resumed || earlier_ref == Some(&result.executor_session_ref);
+        let rebuilt_context = !goes_on && result.context_rebuilt == Some(true);
+        let lost_context = !goes_on && !rebuilt_context && earlier_ref.is_some();
+        Ok(Sent { lost_context, rebuilt_context, ..sent(own_turn) })
     }
 
     fn owner_in(&self, ledger: &Ledger) -> Result<Remote> {

@@ -103,7 +103,7 @@ fn split_flat_result<'a>(text: &'a str, own_prefix: &str) -> Option<(u64, &'a st
 
 /// Replaces the escape of each unpaired surrogate with that of U+FFFD. JavaScript sends them when
 /// it cuts a string, and serde_json refuses them.
-pub(super) fn mend_surrogates(text: &str) -> Cow<'_, str> {
+pub(crate) fn mend_surrogates(text: &str) -> Cow<'_, str> {
     let mut mended = Cow::Borrowed(text);
     let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let mut from = 0;
@@ -122,7 +122,7 @@ pub(super) fn mend_surrogates(text: &str) -> Cow<'_, str> {
 
 /// Whether the values of `json` would take more than `limit` bytes once parsed, besides their text.
 /// A small object grows to seventy times its length.
-pub(super) fn outweighs(json: &str, limit: usize) -> bool {
+pub(crate) fn outweighs(json: &str, limit: usize) -> bool {
     const OBJECT_BYTES: usize = 640;
     const VALUE_BYTES: usize = 64;
     if json.len() < limit / OBJECT_BYTES {

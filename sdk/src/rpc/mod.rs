@@ -11,6 +11,7 @@ mod socket;
 pub(crate) use close::Closed;
 pub(crate) use driver::{Inbound, drive};
 pub(crate) use flight::Lane;
+pub(crate) use frame::{mend_surrogates, outweighs};
 pub(crate) use peer::{Failure, Peer, Reply};
 pub use router::MethodHandler;
 pub(crate) use router::{Router, check_direction};

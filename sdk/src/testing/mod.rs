@@ -28,16 +28,15 @@
 //! # Ok(()) }
 //! ```
 
+mod agent;
 mod transcript;
 mod wire;
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use agent::Agent;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
 pub use transcript::Transcript;
-use wire::Wire;
 
 use crate::executor::{AgentHandler, Client, ClientHandle};
 use crate::harness::store::MemoryStore;
@@ -49,7 +48,7 @@ use crate::protocol::types::{
 use crate::support::bounded;
 use crate::{Error, ErrorKind, Result, text_content};
 
-const EXECUTOR_ID: &str = "agent-under-test";
+const FIRST_EXECUTOR: &str = "agent-under-test";
 
 /// One session with an agent under test. Dropping it stops both ends.
 ///
@@ -63,12 +62,12 @@ pub struct TestSession {
     harness: Harness,
     session: Session,
     updates: Subscription,
-    client: ClientHandle,
-    wire: Arc<Wire>,
+    agent: Agent,
+    /// Those that the session has moved away from.
+    left: Vec<Agent>,
     /// What has happened since the last [`Self::end_of_turn`].
     seen: Transcript,
     patience: Duration,
-    running: AbortOnDropHandle<Result<()>>,
 }
 
 impl TestSession {
@@ -89,22 +88,54 @@ impl TestSession {
     /// What [`Client::run`] returns, if it does not connect.
     pub async fn start_with(set_up: impl FnOnce(Client) -> Client) -> Result<Self> {
         let harness = Harness::new(MemoryStore::new());
-        let wire = Wire::new(harness.pair(EXECUTOR_ID));
-        let soon = Duration::from_millis(10);
-        let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
-        let (client, mut running) =
-            (client.handle(), AbortOnDropHandle::new(tokio::spawn(client.run())));
-        let session = tokio::select! {
-            biased;
-            executor = harness.wait_for(EXECUTOR_ID) => executor?.session("test-session"),
-            ended = &mut running => {
-                ended.unwrap_or(Ok(()))?;
-                return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
-            }
-        };
-        let (updates, seen) = (session.subscribe(0), Transcript::default());
-        let patience = Duration::from_secs(120);
-        Ok(Self { harness, session, updates, client, wire, seen, patience, running })
+        let agent = Agent::start(&harness, FIRST_EXECUTOR.to_owned(), set_up).await?;
+        let session = harness.executor(agent.executor_id()).session("test-session");
+        let (updates, seen, left) = (session.subscribe(0), Transcript::default(), Vec::new());
+        Ok(Self {
+            harness,
+            session,
+            updates,
+            agent,
+            left,
+            seen,
+            patience: Duration::from_secs(120),
+        })
+    }
+
+    /// Stops the agent as a crash would, and serves `agent` in its place, with the same capability
+    /// and default settings. A turn that was running ends as failed.
+    ///
+    /// # Errors
+    /// If the agent does not connect.
+    pub async fn restart(&mut self, agent: impl AgentHandler) -> Result<()> {
+        let capability = self.agent.capability();
+        self.restart_with(|client| client.serve_agent(agent, capability)).await
+    }
+
+    /// As [`Self::restart`], with a client as `set_up` makes it.
+    ///
+    /// # Errors
+    /// What [`Client::run`] returns, if it does not connect.
+    pub async fn restart_with(&mut self, set_up: impl FnOnce(Client) -> Client) -> Result<()> {
+        self.agent.kill(&self.harness).await;
+        self.agent =
+            Agent::start(&self.harness, self.agent.executor_id().to_owned(), set_up).await?;
+        Ok(())
+    }
+
+    /// Serves `agent` on another executor, with the same capability and default settings, and has
+    /// the next turn start there. The earlier agent goes on running.
+    ///
+    /// # Errors
+    /// If the agent does not connect.
+    pub async fn move_to(&mut self, agent: impl AgentHandler) -> Result<()> {
+        let (id, capability) =
+            (format!("{FIRST_EXECUTOR}-{}", self.left.len() + 2), self.agent.capability());
+        let next =
+            Agent::start(&self.harness, id, |client| client.serve_agent(agent, capability)).await?;
+        self.session = self.harness.executor(next.executor_id()).session(self.session.id());
+        self.left.push(std::mem::replace(&mut self.agent, next));
+        Ok(())
     }
 
     /// Sets how long each wait may take, for an agent that sleeps longer than two minutes.
@@ -119,7 +150,7 @@ impl TestSession {
 
     /// The agent's client, for its state and its counters.
     pub fn client(&self) -> &ClientHandle {
-        &self.client
+        self.agent.client()
     }
 
     /// Starts a turn, or steers the one that runs.
@@ -180,8 +211,20 @@ impl TestSession {
     /// # Errors
     /// As [the type](Self) says.
     pub async fn allow(&mut self) -> Result<InteractionRequestParams> {
+        self.allow_in(InteractionScope::Once).await
+    }
+
+    /// As [`Self::allow`], for the rest of the session.
+    ///
+    /// # Errors
+    /// As [the type](Self) says.
+    pub async fn allow_for_session(&mut self) -> Result<InteractionRequestParams> {
+        self.allow_in(InteractionScope::Session).await
+    }
+
+    async fn allow_in(&mut self, scope: InteractionScope) -> Result<InteractionRequestParams> {
         let request = self.asked(InteractionKind::Permission).await?;
-        self.connected().await?.allow(&request.interaction_id, InteractionScope::Once).await?;
+        self.connected().await?.allow(&request.interaction_id, scope).await?;
         Ok(request)
     }
 
@@ -229,10 +272,7 @@ impl TestSession {
     /// Cuts the link, losing what is on it, and keeps it down for `outage`. After a minute the
     /// lease runs out, and the running turn fails.
     pub async fn cut_link(&mut self, outage: Duration) {
-        self.wire.cut(bounded(outage));
-        while self.harness.executor(EXECUTOR_ID).is_connected() {
-            tokio::task::yield_now().await;
-        }
+        self.agent.cut_link(&self.harness, bounded(outage)).await;
     }
 
     async fn asked(&mut self, kind: InteractionKind) -> Result<InteractionRequestParams> {
@@ -256,7 +296,12 @@ impl TestSession {
     }
 
     async fn connected(&self) -> Result<&Session> {
-        match timeout_at(Instant::now() + self.patience, self.harness.wait_for(EXECUTOR_ID)).await {
+        match timeout_at(
+            Instant::now() + self.patience,
+            self.harness.wait_for(self.agent.executor_id()),
+        )
+        .await
+        {
             Ok(connected) => connected.map(|_| &self.session),
             Err(_) => Err(self.in_vain("the agent to reconnect").await),
         }
@@ -282,7 +327,7 @@ impl TestSession {
         );
         let instead = match self.seen.outcome() {
             Some(outcome) => format!("the turn ended as {outcome}"),
-            None if self.running.is_finished() => "the client has stopped".to_owned(),
+            None if self.agent.has_stopped() => "the client has stopped".to_owned(),
             None if !waits.is_empty() => format!("the agent waits for {}", waits.join(" and ")),
             None if pending.turn_id.is_none() => "no turn is running".to_owned(),
             None => format!("the agent was still busy after {:?}", self.patience),

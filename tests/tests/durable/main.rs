@@ -1,5 +1,6 @@
 //! What survives a crash: real files, real processes and a real database server.
 
+mod conversation;
 mod formats;
 mod kills;
 mod postgres;

@@ -2,7 +2,9 @@
 
 mod connection;
 mod delivery;
+mod downloads;
 mod guards;
+mod history;
 mod hosting;
 mod kit;
 mod layers;

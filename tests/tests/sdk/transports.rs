@@ -22,7 +22,7 @@ use crate::guards::harness_with;
 
 type Seen = Arc<Mutex<Vec<String>>>;
 
-async fn bind() -> (TcpListener, u16) {
+pub(crate) async fn bind() -> (TcpListener, u16) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     (listener, port)

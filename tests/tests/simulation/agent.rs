@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use bma_executor_sdk::ErrorKind;
-use bma_executor_sdk::executor::{AgentError, AgentHandler, EndedTurn, OpenedTurn, Turn};
+use bma_executor_sdk::executor::{
+    AgentError, AgentHandler, EndedTurn, HistoryItem, OpenedTurn, Turn,
+};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::Ask;
 use bma_executor_sdk::protocol::types::TurnStartParams;
 use fastrand::Rng;
@@ -107,6 +109,17 @@ impl AgentHandler for Talker {
             *self.running.lock().unwrap().entry(session_id).or_insert_with(|| self.begin(&turn));
         self.note(index, |run| run.answered.push(input_id.clone()));
         let mut random = self.random.lock().unwrap().fork();
+        if random.bool() && self.note(index, |run| run.answered.len() == 1) {
+            let id = |item| match item {
+                HistoryItem::User(said) | HistoryItem::Agent(said) => Some(said.id),
+                HistoryItem::ToolCall(call) => Some(call.id),
+                _ => None,
+            };
+            let history = turn.history().await.ok();
+            self.note(index, |run| {
+                run.history = history.map(|it| it.into_iter().filter_map(id).collect())
+            });
+        }
         for _ in 0..random.u8(1..10) {
             if let Err(error) = self.act(&turn, index, &mut random).await {
                 self.note(index, |run| run.has_failed = error.kind() == ErrorKind::Storage);

@@ -20,7 +20,7 @@ impl Totals {
     }
 
     pub fn covers_every_kind(&self) -> bool {
-        let kinds = "completed canceled failed late steered answered closed moved delta";
+        let kinds = "completed canceled failed late steered answered closed moved delta recalled";
         kinds.split(' ').all(|kind| self.0.contains_key(kind))
     }
 }
@@ -71,11 +71,35 @@ pub fn check(session_id: &str, log: &[Entry], diary: &Diary, totals: &mut Totals
     audit.every_input_is_answered();
     audit.no_healthy_turn_is_failed();
     audit.no_turn_runs_twice();
+    audit.each_history_is_the_log(log, totals);
 }
 
 fn numbers(message: &str) -> (usize, usize) {
     let (run, number) = message.split_once(' ').unwrap();
     (run.parse().unwrap(), number.parse().unwrap())
+}
+
+/// The ids of the messages and calls since the last close, up to the turn's first event.
+fn history_before(turn_id: &str, log: &[Entry]) -> Vec<String> {
+    let (mut ids, mut has_started) = (Vec::new(), false);
+    for entry in log {
+        match &entry.record {
+            Record::TurnStarted(_) if has_started => break,
+            Record::TurnStarted(turn) => has_started = turn.turn_id == turn_id,
+            Record::SessionClosed(closed) if closed.reason == "tidy" && !has_started => ids.clear(),
+            Record::Input(input) if !has_started => ids.push(input.input_id.clone()),
+            Record::Event(stored) if stored.turn_id == turn_id => break,
+            Record::Event(stored) => {
+                let tag = stored.event.tag();
+                ids.extend(
+                    (tag == "agent.message" || tag.ends_with("_use"))
+                        .then(|| stored.event_id.clone()),
+                );
+            }
+            _ => {}
+        }
+    }
+    ids
 }
 
 impl Audit<'_> {
@@ -186,6 +210,16 @@ impl Audit<'_> {
                 || self.was_long_away(*executor, from, *ended)
                 || self.absences(*executor, from, *ended).any(|absence| absence.is_crash);
             assert!(had_cause, "{turn_id} was failed on a healthy executor");
+        }
+    }
+
+    fn each_history_is_the_log(&self, log: &[Entry], totals: &mut Totals) {
+        // A turn that ran twice is in the log for its second run.
+        let latest: BTreeMap<_, _> = self.runs().map(|(_, run)| (&run.turn_id, run)).collect();
+        for (turn_id, run) in latest.into_iter().filter(|(id, _)| self.turns.contains_key(*id)) {
+            let Some(history) = &run.history else { continue };
+            assert_eq!(*history, history_before(turn_id, log), "not the log: {run:?}");
+            (!history.is_empty()).then(|| totals.count("recalled"));
         }
     }
 

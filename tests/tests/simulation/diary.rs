@@ -19,6 +19,8 @@ pub struct Run {
     pub emitted: usize,
     pub flushed: usize,
     pub answered: Vec<String>,
+    /// The ids of the messages and calls in the history that it got, if it asked.
+    pub history: Option<Vec<String>>,
     pub reported_unread: Vec<String>,
     pub has_ended: bool,
     /// Whether its own disk failed it.

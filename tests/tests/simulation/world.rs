@@ -130,7 +130,7 @@ impl World {
             .reconnect_backoff(Duration::from_millis(50), seconds(1))
             .request_timeout(seconds(random.u64(3..10)))
             .event_window([1, 4][random.usize(..2)])
-            .serve_agent(agent, capability());
+            .serve_agent(agent, capability().with_history_rebuild(executor != 0));
         if let Some(disk) = disk.clone() {
             let records = disk.records.lock().unwrap().clone().into_iter().collect();
             let dice = Mutex::new(random.fork());

@@ -86,7 +86,8 @@ pub struct OpenedTurn {
 
 impl OpenedTurn {
     /// Accepts the turn. Unless told otherwise, the sdk makes up a session ref at the first turn,
-    /// and counts later turns as resumed for as long as it remembers the session.
+    /// and counts later turns as resumed for as long as it remembers the session and no other
+    /// executor has had a turn of it.
     pub fn new() -> Self {
         Self::default()
     }
@@ -110,7 +111,8 @@ impl OpenedTurn {
         self
     }
 
-    /// Says that the conversation was rebuilt from the harness's history.
+    /// Says whether the conversation was rebuilt from the harness's history. Without this, the sdk
+    /// finds out, if `history_rebuild` is declared and the turn is not resumed.
     pub fn with_context_rebuilt(mut self, rebuilt: bool) -> Self {
         self.context_rebuilt = Some(rebuilt);
         self
@@ -128,7 +130,8 @@ impl OpenedTurn {
         let earlier_ref = match (&self.session_ref, self.resumed) {
             (_, Some(false)) => None,
             (Some(_), _) | (_, Some(true)) => sent_ref.or(known_ref),
-            (None, None) => known_ref,
+            // Another ref means that the conversation went on elsewhere.
+            (None, None) => known_ref.filter(|known| sent_ref.is_none_or(|sent| sent == *known)),
         };
         let session_ref = self.session_ref.or_else(|| earlier_ref.clone());
         let resumed = self.resumed.unwrap_or(session_ref.is_some() && session_ref == earlier_ref);
@@ -241,7 +244,11 @@ impl<A: AgentHandler> Agent for Adapter<A> {
         Box::pin(async move {
             let opened =
                 self.clone().open_turn(turn.clone()).await.map_err(AgentError::into_refusal)?;
-            let result = opened.into_result(turn.params(), known_ref);
+            let mut result = opened.into_result(turn.params(), known_ref);
+            turn.settle_context(&mut result).await.map_err(|error| {
+                let why = format!("the history could not be read: {error}");
+                Error::refused(JsonRpcErrorCode::INTERNAL_ERROR, why)
+            })?;
             let run = self.run(turn, result.executor_session_ref.clone());
             let work = async { run.await.map_err(|error| (error.code(), error.message)) };
             Ok((result, Box::pin(work) as Work))

@@ -1,5 +1,6 @@
 //! Inputs that arrive in mid-turn.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::executor::runtime::live_turn::LiveTurn;
@@ -18,13 +19,19 @@ impl Inputs {
         Self(turn.clone())
     }
 
+    fn pop(&self, unread: &mut VecDeque<TurnInputParams>) -> Option<TurnInputParams> {
+        let (next, recording) = (unread.pop_front()?, self.0.recording());
+        recording.is_on().then(|| recording.add_input(&next.input_id, &next.input));
+        Some(next)
+    }
+
     /// Waits for the next input. Gives `None` once the queue is closed and empty, which a cancel
     /// also brings about. Cancel safe.
     pub async fn next(&self) -> Option<TurnInputParams> {
         loop {
             let change = self.0.changed(i64::MAX);
             self.0.check_live().ok()?;
-            match self.0.inputs(|unread, is_closed| (unread.pop_front(), *is_closed)) {
+            match self.0.inputs(|unread, is_closed| (self.pop(unread), *is_closed)) {
                 (None, false) => change.await,
                 (next, _) => return next,
             }
@@ -34,7 +41,7 @@ impl Inputs {
     /// The next input, if one is waiting.
     #[must_use]
     pub fn try_next(&self) -> Option<TurnInputParams> {
-        self.0.inputs(|unread, _| unread.pop_front())
+        self.0.inputs(|unread, _| self.pop(unread))
     }
 
     /// The next input, or else closes the queue in the same step. End a model loop on its `None`:
@@ -43,7 +50,7 @@ impl Inputs {
     pub fn next_or_close(&self) -> Option<TurnInputParams> {
         self.0.inputs(|unread, is_closed| {
             *is_closed |= unread.is_empty();
-            unread.pop_front()
+            self.pop(unread)
         })
     }
 
@@ -56,7 +63,7 @@ impl Inputs {
 
     /// Says whether `input` was still the next.
     pub(super) fn take(&self, input: &TurnInputParams) -> bool {
-        self.0.inputs(|unread, _| unread.front() == Some(input) && unread.pop_front().is_some())
+        self.0.inputs(|unread, _| unread.front() == Some(input) && self.pop(unread).is_some())
     }
 }
 

@@ -1,6 +1,7 @@
 //! What an agent's author touches.
 
 pub(super) mod handler;
+pub(super) mod history;
 pub(super) mod inputs;
 pub(super) mod interaction;
 pub(super) mod message;

@@ -1,6 +1,5 @@
 //! Tool calls that the agent runs itself, and those that the application runs for it.
 
-use std::fmt::Write as _;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tokio::sync::oneshot;
@@ -20,7 +19,7 @@ use crate::protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentToolResultEvent, AgentToolUseEvent,
     ContentBlock, InteractionOutcome, InteractionResponseParams, InteractionScope,
 };
-use crate::support::new_id;
+use crate::support::{hex, new_id};
 
 /// Makes sure that a tool call in the log is followed by its result.
 #[derive(Debug)]
@@ -136,10 +135,7 @@ impl ToolCall {
 fn approval_id(session_id: &str, turn_id: &str, call_id: &str) -> String {
     let name = [session_id, turn_id, call_id].join("\0");
     let digest = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());
-    digest.as_ref().iter().take(12).fold("appr_".to_owned(), |mut id, byte| {
-        let _ = write!(id, "{byte:02x}");
-        id
-    })
+    format!("appr_{}", hex(&digest.as_ref()[..12]))
 }
 
 /// The user's answer to [`ToolCall::ask`].

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Map, Value};
 
+use super::history::HistoryPages;
 use super::inputs::Inputs;
 use super::interaction::Interaction;
 use super::message::{EventId, MessageStream, Voice};
@@ -13,13 +14,16 @@ use super::model_credentials::{Cache, ModelCredentials};
 use super::tool::{CustomToolCall, ToolCall};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{BlockText, text_content};
+use crate::executor::core::history::HistoryItem;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
 use crate::json::to_json;
+use crate::protocol::methods::ToolsTokenRefresh;
 use crate::protocol::types::{
-    AgentCustomToolUseEvent, AgentEvent, AgentMessageEvent, AgentToolUseEvent, EvaluatedPermission,
-    EvaluatedPermissionType, EventDeltaType, InteractionCancelReason, InteractionOutcome,
-    InteractionResponseParams, ModelTokenRefreshResult, TurnInputParams, TurnStartParams,
+    AgentCustomToolUseEvent, AgentEvent, AgentInputBlock, AgentMessageEvent, AgentToolUseEvent,
+    EvaluatedPermission, EvaluatedPermissionType, EventDeltaType, InteractionCancelReason,
+    InteractionOutcome, InteractionResponseParams, ModelTokenRefreshResult,
+    ToolsTokenRefreshParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
 use crate::support::{debug_as, lock};
 
@@ -27,28 +31,53 @@ use crate::support::{debug_as, lock};
 /// [`run_turn`](crate::executor::AgentHandler::run_turn) returns, and then its methods fail with
 /// [`ErrorKind::TurnOver`].
 #[derive(Clone)]
-pub struct Turn(Arc<Shared>, Arc<TurnStartParams>);
+pub struct Turn(Arc<Shared>, Arc<Run>);
+
+/// One call of `run_turn`.
+struct Run {
+    params: TurnStartParams,
+    /// For a later run, how many events the turn had recorded before it.
+    recorded_before: Option<usize>,
+}
 
 /// What the runs of one turn share.
 struct Shared {
     voice: Voice,
     state: Mutex<Option<Box<dyn Any + Send>>>,
     has_spent_its_state: AtomicBool,
+    is_resumed: AtomicBool,
+    /// The history, if it was read to accept the turn.
+    past: Mutex<Option<Vec<HistoryItem>>>,
     credentials: tokio::sync::Mutex<Option<Box<Cache>>>,
 }
 
 impl Turn {
     pub(super) fn new(live: Arc<LiveTurn>, params: TurnStartParams, client: ClientHandle) -> Self {
         let credentials = Cache::of_turn(&params).map(Box::new).into();
-        let (voice, (state, has_spent_its_state)) = (Voice::new(live, client), Default::default());
-        Self(Arc::new(Shared { voice, state, has_spent_its_state, credentials }), params.into())
+        let (state, has_spent_its_state, is_resumed, past) = Default::default();
+        let voice = Voice::new(live, client);
+        let shared = Shared { voice, state, has_spent_its_state, is_resumed, past, credentials };
+        Self(shared.into(), Run { params, recorded_before: None }.into())
     }
 
     /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
     pub(super) fn for_input(&self, input: &TurnInputParams, session_ref: &str) -> Self {
         let mut params = self.params().clone().with_executor_session_ref(session_ref);
         (params.input, params.input_id) = (input.input.clone(), input.input_id.clone());
-        Self(self.0.clone(), Arc::new(params))
+        let recorded_before = Some(self.live().recording().count());
+        Self(self.0.clone(), Run { params, recorded_before }.into())
+    }
+
+    /// Keeps the promise of `history_rebuild`: no turn is accepted without the past that it lacks.
+    pub(super) async fn settle_context(&self, result: &mut TurnStartResult) -> Result<()> {
+        self.0.is_resumed.store(result.resumed, Ordering::Relaxed);
+        let is_settled = result.resumed || result.context_rebuilt.is_some();
+        if !is_settled && self.0.voice.client().uplink().rebuilds_history() {
+            let past = HistoryPages::new(&self.0.voice, None).collect().await?;
+            result.context_rebuilt = past.as_ref().is_none_or(|it| !it.is_empty()).then_some(true);
+            *lock(&self.0.past) = past;
+        }
+        Ok(())
     }
 
     pub(super) fn set_state(&self, state: Option<Box<dyn Any + Send>>) {
@@ -79,13 +108,71 @@ impl Turn {
     /// [later run](crate::executor::AgentHandler::run_turn), `input` and `input_id` are that run's.
     #[must_use]
     pub fn params(&self) -> &TurnStartParams {
-        &self.1
+        &self.1.params
     }
 
-    /// The text blocks of the input that this run is to answer, a line apart.
+    /// The text blocks of the input that this run is to answer, a line apart. It leaves out files
+    /// and images: their blocks are in [`Self::params`], and [`Self::file`] gives their bytes.
     #[must_use]
     pub fn text(&self) -> String {
-        self.1.input.text()
+        self.params().input.text()
+    }
+
+    /// The bytes of a `file` block of this turn's input, up to 64 MiB. They come from the turn's
+    /// `tools_mcp_url` if its metadata has one, and else from the platform's route for this
+    /// machine, through the client's proxy and within its request timeout. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the block is no file or there is neither source,
+    /// [`ErrorKind::TooLarge`], [`ErrorKind::Unauthorized`], [`ErrorKind::Refused`] if the file is
+    /// not there, and [`ErrorKind::Offline`] for any other failure.
+    pub async fn file(&self, block: &AgentInputBlock) -> Result<Vec<u8>> {
+        let uplink = self.0.voice.client().uplink();
+        let (downloads, ids) = (uplink.downloads()?, [self.session_id(), self.turn_id()]);
+        let setting = |name| Some(self.params().metadata.as_ref()?.get(name)?.as_str());
+        let endpoint = setting("tools_mcp_url").zip(setting("tools_mcp_token"));
+        match downloads.file(block, ids, endpoint).await {
+            // That token expires, and a new epoch voids it.
+            Err(error) if error.kind() == ErrorKind::Unauthorized && endpoint.is_some() => {
+                let refresh =
+                    uplink.call::<ToolsTokenRefresh>(ToolsTokenRefreshParams::new(ids[0], ids[1]));
+                let new = refresh.await.map_err(|_| error)?;
+                downloads.file(block, ids, Some((&new.tools_mcp_url, &new.tools_mcp_token))).await
+            }
+            answer => answer,
+        }
+    }
+
+    /// Whether this run continues the conversation as the agent last had it. If not, what it holds
+    /// for the session is missing or out of date, and [`Self::history`] has the whole.
+    #[must_use]
+    pub fn is_continuation(&self) -> bool {
+        self.1.recorded_before.is_some() || self.0.is_resumed.load(Ordering::Relaxed)
+    }
+
+    /// The conversation before this run, oldest first, ready for a model. It is empty if the harness
+    /// keeps none. Ask at the start of each run: a
+    /// [later one](crate::executor::AgentHandler::run_turn) then also gets the earlier runs of its
+    /// turn. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] beyond 64 MiB, and those of [`HistoryPages::next`].
+    pub async fn history(&self) -> Result<Vec<HistoryItem>> {
+        let pages = self.history_pages();
+        if let Some(past) = lock(&self.0.past).take().filter(|_| self.1.recorded_before.is_none()) {
+            return Ok(past);
+        }
+        let too_large =
+            || Error::too_large("the history is over 64 MiB; read it with history_pages");
+        pages.collect().await?.ok_or_else(too_large)
+    }
+
+    /// As [`Self::history`], a page at a time, for one of any length.
+    pub fn history_pages(&self) -> HistoryPages {
+        if self.1.recorded_before.is_none() {
+            self.live().recording().begin(&self.params().input_id, &self.params().input);
+        }
+        HistoryPages::new(&self.0.voice, self.1.recorded_before)
     }
 
     /// The inputs that arrive while the turn runs.

@@ -36,7 +36,7 @@ pub(crate) struct Connector<H> {
     host: H,
     uplink: Arc<Uplink>,
     tokens: Tokens,
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
     info: ExecutorInfo,
 }
 
@@ -81,7 +81,7 @@ impl<H: Host> Connector<H> {
         host: H,
         uplink: Arc<Uplink>,
         tokens: Tokens,
-        dialer: Dialer,
+        dialer: Arc<Dialer>,
         info: ExecutorInfo,
     ) -> Self {
         Self { host, uplink, tokens, dialer, info }

@@ -4,12 +4,13 @@ use std::fmt;
 
 use hyper::Uri;
 
-use super::dial;
+use super::dial::{self, path_segment};
 use super::token::{Token, Tokens};
 use crate::error::{Error, ErrorKind, Result};
 use crate::support::{debug_as, trimmed};
 
 const DEFAULT_BASE_URL: &str = "https://executor.beeos.ai";
+const MACHINES: &str = "v1/machines/";
 const RETIRED_HOSTS: [(&str, &str); 2] = [
     ("api.bma.beeos.ai", "executor.beeos.ai"),
     ("api.staging.bma.beeos.ai", "executor.staging.beeos.ai"),
@@ -28,12 +29,12 @@ pub struct Credentials {
 impl Credentials {
     /// An environment's id and key.
     pub fn environment(id: &str, key: impl Into<String>) -> Self {
-        Self::new(format!("v1/environments/{}", path_segment(id)), id, key.into())
+        Self::new(format!("v1/environments/{}", path_segment(trimmed(id))), id, key.into())
     }
 
     /// A machine's id and token.
     pub fn machine(id: &str, token: impl Into<String>) -> Self {
-        Self::new(format!("v1/machines/{}", path_segment(id)), "", token.into())
+        Self::new(format!("{MACHINES}{}", path_segment(trimmed(id))), "", token.into())
     }
 
     /// A machine's token without its id.
@@ -70,17 +71,13 @@ impl Credentials {
         let url = format!("{scheme}://{host}{port}{path}/{}/token", self.route);
         dial::bearer(&self.secret)?;
         let url = url.parse().map_err(|_| malformed())?;
-        Ok(Tokens::Exchange { url, credential: self.secret, environment_id: self.environment_id })
+        let (has_machine_id, environment_id) =
+            (self.route.starts_with(MACHINES), self.environment_id);
+        Ok(Tokens::Exchange { url, credential: self.secret, environment_id, has_machine_id })
     }
 }
 
 debug_as!(Credentials, |it| route: it.route);
-
-fn path_segment(id: &str) -> impl fmt::Display {
-    const RESERVED: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'_').remove(b'-');
-    percent_encoding::utf8_percent_encode(trimmed(id), RESERVED)
-}
 
 fn invalid(message: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Invalid, message)

@@ -1,8 +1,8 @@
-//! The executor's two HTTP requests, the token exchange and the upgrade, and their redirects.
+//! The executor's HTTP requests: the token exchange, the upgrade and downloads, and their redirects.
 
 use std::time::{Duration, SystemTime};
 
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Request, Response, StatusCode, Uri};
@@ -58,6 +58,46 @@ impl Dialer {
         }
         let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
         Ok(body.map_err(|error| offline(STEP, error))?.to_bytes())
+    }
+
+    /// Gives the body of a 200, or else the status. A redirect to another origin is followed
+    /// without the credential, as for a file that an object store holds.
+    pub(super) async fn get(
+        &self,
+        url: &str,
+        secret: &str,
+        max_bytes: usize,
+    ) -> Result<Result<Bytes, StatusCode>> {
+        const STEP: &str = "the download";
+        let first = as_http(url)
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, "a download's URL is malformed"))?;
+        let mut url = first.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = Request::get(&url).header(header::USER_AGENT, USER_AGENT);
+            if (url.scheme(), url.authority()) == (first.scheme(), first.authority()) {
+                request = request.header(header::AUTHORIZATION, bearer(secret)?);
+            }
+            let request = request.body(Full::default()).map_err(|error| offline(STEP, error))?;
+            let (response, _connection) =
+                send(self.network.open(&url, self.patience).await?, request).await?;
+            let status = response.status();
+            if let Some(location) =
+                header_of(&response, header::LOCATION).filter(|_| status.is_redirection())
+            {
+                url = located(&url, location)?;
+                continue;
+            } else if status != StatusCode::OK {
+                return Ok(Err(status));
+            }
+            return match Limited::new(response.into_body(), max_bytes).collect().await {
+                Ok(body) => Ok(Ok(body.to_bytes())),
+                Err(error) if error.is::<LengthLimitError>() => {
+                    Ok(Err(StatusCode::PAYLOAD_TOO_LARGE))
+                }
+                Err(error) => Err(offline(STEP, error)),
+            };
+        }
+        Err(offline(STEP, "it was redirected too often"))
     }
 
     /// Also gives the subprotocol that was agreed.
@@ -147,8 +187,8 @@ fn as_http(url: &str) -> Option<Uri> {
     url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
 }
 
-/// The credential goes along, so a redirect may neither change the host nor leave TLS.
-fn redirected(from: &Uri, location: &str) -> Result<Uri> {
+/// Where a redirect leads, which is never out of TLS.
+fn located(from: &Uri, location: &str) -> Result<Uri> {
     let (scheme, authority) = (from.scheme_str().unwrap_or_default(), host_and_port(from));
     let to = match location.strip_prefix('/') {
         Some(rest) if rest.starts_with('/') => as_http(&format!("{scheme}:{location}")),
@@ -156,14 +196,19 @@ fn redirected(from: &Uri, location: &str) -> Result<Uri> {
         None => as_http(location),
     };
     let to = to.ok_or_else(|| offline("a redirect", "it names no URL or absolute path"))?;
-    let (host, new_scheme) = (to.host().unwrap_or_default(), to.scheme_str().unwrap_or_default());
-    if from.host().is_some_and(|known| known.eq_ignore_ascii_case(host))
-        && (scheme == "http" || new_scheme == "https")
-    {
-        return Ok(to);
-    }
-    let cause = format!("it leads to {new_scheme}://{host}; set that URL if you trust it");
-    Err(offline("a redirect", cause))
+    if scheme == "http" || to.scheme_str() == Some("https") { Ok(to) } else { Err(untrusted(&to)) }
+}
+
+/// The credential goes along, so this redirect may not change the host either.
+fn redirected(from: &Uri, location: &str) -> Result<Uri> {
+    let to = located(from, location)?;
+    let is_same_host = from.host().zip(to.host()).is_some_and(|(a, b)| a.eq_ignore_ascii_case(b));
+    if is_same_host { Ok(to) } else { Err(untrusted(&to)) }
+}
+
+fn untrusted(to: &Uri) -> Error {
+    let (scheme, host) = (to.scheme_str().unwrap_or_default(), to.host().unwrap_or_default());
+    offline("a redirect", format!("it leads to {scheme}://{host}; set that URL if you trust it"))
 }
 
 fn host_and_port(url: &Uri) -> &str {
@@ -209,6 +254,12 @@ pub(crate) fn bearer(secret: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {secret}")).map_err(|_| unfit())?;
     value.set_sensitive(true);
     secret.is_ascii().then_some(value).ok_or_else(unfit)
+}
+
+pub(super) fn path_segment(id: &str) -> impl std::fmt::Display {
+    const RESERVED: &percent_encoding::AsciiSet =
+        &percent_encoding::NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+    percent_encoding::utf8_percent_encode(id, RESERVED)
 }
 
 /// The URL is not quoted: it may hold a credential.

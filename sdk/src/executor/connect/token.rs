@@ -72,6 +72,8 @@ pub(crate) enum Tokens {
         url: Uri,
         credential: String,
         environment_id: String,
+        /// Whether `url` names a machine, whose other routes take the same credential.
+        has_machine_id: bool,
     },
 }
 
@@ -86,6 +88,14 @@ impl Tokens {
 
     pub(crate) fn environment_id(&self) -> &str {
         if let Self::Exchange { environment_id, .. } = self { environment_id } else { "" }
+    }
+
+    /// The URL that the machine's routes begin with, and their credential.
+    pub(crate) fn machine(&self) -> Option<(String, String)> {
+        let Self::Exchange { url, credential, has_machine_id: true, .. } = self else {
+            return None;
+        };
+        Some((url.to_string().strip_suffix("/token")?.to_owned(), credential.clone()))
     }
 
     pub(crate) async fn fetch(&self, dialer: &Dialer, info: &ExecutorInfo) -> Result<Token> {

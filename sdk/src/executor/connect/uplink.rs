@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
+use super::download::Downloads;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{ExecutorCapabilitiesUpdate, Method};
 use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams};
@@ -45,6 +46,8 @@ struct State {
     /// Sessions that the user serves through other methods, and that must be listed too.
     assigned: BTreeSet<String>,
     request_timeout: Duration,
+    /// Set when the client runs.
+    downloads: Option<Arc<Downloads>>,
     has_registered: bool,
     /// At the harness's word, which is good for that connection.
     is_drained: bool,
@@ -138,6 +141,19 @@ impl Uplink {
         read(&lock(&self.state).capabilities)
     }
 
+    /// By wire name, since revision 1.25.0 lacks the member.
+    pub(crate) fn rebuilds_history(&self) -> bool {
+        self.capabilities(|all| all.agent.as_ref()?.member("history_rebuild")) == Some(true.into())
+    }
+
+    pub(crate) fn set_downloads(&self, downloads: Downloads) {
+        lock(&self.state).downloads = Some(downloads.into());
+    }
+
+    pub(crate) fn downloads(&self) -> Result<Arc<Downloads>> {
+        lock(&self.state).downloads.clone().ok_or_else(stopped)
+    }
+
     pub(crate) fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
         let _one_at_a_time = lock(&self.updating);
         let changed = change(self.capabilities(Clone::clone));
@@ -152,6 +168,17 @@ impl Uplink {
 
     async fn online_or_stopped(&self) {
         until(&self.on_change, || self.peer().is_some() || self.check_running().is_err()).await;
+    }
+
+    /// The connection, however long that takes.
+    pub(crate) async fn next_peer(&self) -> Result<Arc<Peer>> {
+        loop {
+            self.online_or_stopped().await;
+            self.check_running()?;
+            if let Some(peer) = self.peer() {
+                return Ok(peer);
+            }
+        }
     }
 
     /// While offline it waits one request timeout for a connection.
@@ -169,10 +196,7 @@ impl Uplink {
     ) -> Result<Option<T>> {
         let mut failures = 0_u32;
         loop {
-            self.online_or_stopped().await;
-            self.check_running()?;
-            let Some(peer) = self.peer() else { continue };
-            let Some(answer) = send(&peer) else { return Ok(None) };
+            let Some(answer) = send(&*self.next_peer().await?) else { return Ok(None) };
             match answer.await {
                 Err(error) if error.is_retryable() => sleep(Backoff::RETRY.delay(failures)).await,
                 answer => return answer.map(Some),

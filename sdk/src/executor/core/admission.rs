@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use crate::error::Error;
 use crate::protocol::types::{
-    JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams, TurnInputParams,
-    TurnStartParams,
+    AgentInputBlock, JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams,
+    TurnInputParams, TurnStartParams,
 };
 
 /// The requests whose order matters within a session.
@@ -28,6 +28,14 @@ impl Request {
             Self::Input(params) => &params.session_id,
             Self::Cancel(params) => &params.session_id,
             Self::Close(params) => &params.session_id,
+        }
+    }
+
+    pub(crate) fn input(&mut self) -> Option<&mut Vec<AgentInputBlock>> {
+        match self {
+            Self::Start(params) => Some(&mut params.input),
+            Self::Input(params) => Some(&mut params.input),
+            Self::Cancel(_) | Self::Close(_) => None,
         }
     }
 }

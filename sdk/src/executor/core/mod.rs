@@ -3,6 +3,7 @@
 
 pub(super) mod admission;
 pub(super) mod books;
+pub(super) mod history;
 pub(super) mod journal;
 pub(super) mod outbox;
 pub(super) mod session;

@@ -54,6 +54,10 @@ impl Event {
         self.serial
     }
 
+    pub(crate) fn turn_id(&self) -> &Arc<str> {
+        &self.turn_id
+    }
+
     pub(crate) fn commit(&self) -> u64 {
         self.commit
     }

@@ -33,6 +33,8 @@ pub(crate) struct Session {
     key: i64,
     /// Whether a conversation is open.
     is_open: bool,
+    /// Whether this process has taken an input of it, and not only read turns from the file.
+    has_run_here: bool,
     /// The turns and inputs that were accepted, so that a repeat runs nothing.
     turns: VecDeque<PastTurn>,
     inputs: VecDeque<Box<str>>,
@@ -78,6 +80,10 @@ impl Session {
         self.is_open
     }
 
+    pub(crate) fn has_run_here(&self) -> bool {
+        self.has_run_here
+    }
+
     /// Rises with each turn of any session.
     pub(crate) fn last_used(&self) -> i64 {
         self.turns.back().map_or(0, |turn| turn.key)
@@ -98,6 +104,7 @@ impl Session {
     }
 
     pub(crate) fn remember_input(&mut self, input_id: &str) {
+        self.has_run_here = true;
         remember(&mut self.inputs, input_id.into(), REMEMBERED_INPUTS);
     }
 

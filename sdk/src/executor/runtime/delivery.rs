@@ -288,6 +288,7 @@ impl Delivery {
         let queue = |session: &mut Session, books: &mut Books| {
             let fits = books.has_room(size, session.outbox().is_settled())? || may_overdraw;
             Ok(event.take_if(|_| fits).map(|event| {
+                turn.recording().add_event(&event.0, &event.1);
                 let is_behind = session.outbox().events().len() >= books.limits().event_window;
                 (
                     session.push(turn.turn_id(), event, books),
@@ -334,6 +335,28 @@ impl Delivery {
                 change
             };
             change.await;
+        }
+    }
+
+    /// Waits until the session's earlier turns have nothing left to deliver.
+    pub(crate) async fn flush_earlier_turns(&self, turn: &LiveTurn) -> Result<()> {
+        loop {
+            let (settled, change) = {
+                let state = lock(&self.state);
+                let session = state.sessions.get(turn.session_id());
+                let first = session.and_then(|session| session.outbox().events().front());
+                let Some(first) = first.filter(|it| it.turn_id() != turn.turn_id()) else {
+                    return Ok(());
+                };
+                let waits = (self.on_settled.notified(), turn.changed(first.serial()));
+                turn.check_live().map(|()| waits)?
+            };
+            // Which of the two rings depends on whether the turn has begun.
+            tokio::select! {
+                biased;
+                () = settled => {}
+                () = change => {}
+            }
         }
     }
 

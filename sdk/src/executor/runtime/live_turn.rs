@@ -9,6 +9,7 @@ use tokio::sync::futures::Notified;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use super::recording::Recording;
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::connect::uplink::Uplink;
 use crate::executor::core::admission::takes_no_input;
@@ -58,6 +59,7 @@ pub(crate) struct LiveTurn {
     /// The lowest serial whose ack is awaited.
     awaited_serial: AtomicI64,
     waits: Mutex<Waits>,
+    recording: Recording,
 }
 
 #[derive(Default)]
@@ -89,6 +91,7 @@ impl LiveTurn {
             on_change: Notify::new(),
             awaited_serial: AtomicI64::new(i64::MAX),
             waits: Mutex::default(),
+            recording: Recording::default(),
         })
     }
 
@@ -98,6 +101,10 @@ impl LiveTurn {
 
     pub(crate) fn turn_id(&self) -> &Arc<str> {
         &self.turn_id
+    }
+
+    pub(crate) fn recording(&self) -> &Recording {
+        &self.recording
     }
 
     /// Tells the handler to stop, and withdraws what it waits for. The first cause stands.
@@ -257,6 +264,7 @@ impl LiveTurn {
         let waiter = waits.custom_calls.remove(&params.tool_use_id);
         reply.ok(&CustomToolResultResult::new(waiter.is_some()));
         if let Some(waiter) = waiter {
+            self.recording.add_custom_result(&params);
             let _ = waiter.send(params);
         }
     }

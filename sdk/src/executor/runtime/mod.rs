@@ -7,5 +7,7 @@ pub(super) mod hooks;
 pub(super) mod live_turn;
 #[cfg(feature = "sqlite")]
 pub(super) mod outbox_file;
+pub(super) mod recording;
+mod references;
 pub(super) mod routes;
 pub(super) mod turns;

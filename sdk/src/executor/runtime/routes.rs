@@ -3,16 +3,19 @@
 use std::sync::Arc;
 
 use super::delivery::Delivery;
+use super::references::References;
 use super::turns::Turns;
 use crate::error::{Error, Result};
 use crate::executor::connect::connection::Host;
+use crate::executor::connect::download::Downloads;
 use crate::executor::connect::uplink::Uplink;
 use crate::executor::core::admission::Request;
+use crate::protocol::capability::Capability;
 use crate::protocol::methods as m;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
-    CustomToolResultResult, ExecutorCloseParams, ExecutorDrainResult, InteractionResponseResult,
-    JsonRpcErrorCode as Code, SessionCloseResult,
+    Capabilities, CustomToolResultResult, ExecutorCloseParams, ExecutorDrainResult,
+    InteractionResponseResult, JsonRpcErrorCode as Code, SessionCloseResult,
 };
 use crate::rpc::{Inbound, Peer, Reply, Router, close};
 use crate::support::{MAX_ID_BYTES, decode, is_valid_id};
@@ -23,6 +26,7 @@ const MAX_INBOUND: usize = 1024;
 #[derive(Clone)]
 pub(crate) struct Service {
     router: Arc<Router<Self>>,
+    references: Arc<References>,
     turns: Arc<Turns>,
     uplink: Arc<Uplink>,
     delivery: Arc<Delivery>,
@@ -45,11 +49,11 @@ impl Service {
             it.submit_if(is_valid, Request::Input(params), reply);
         });
         router.reserve::<m::TurnCancel>(|it, params, reply| {
-            it.turns.submit(Request::Cancel(params), reply)
+            it.references.submit(Request::Cancel(params), reply)
         });
         router.reserve::<m::SessionClose>(|it, params, reply| {
             match is_valid_id(&params.session_id) {
-                true => it.turns.submit(Request::Close(params), reply),
+                true => it.references.submit(Request::Close(params), reply),
                 false => reply.ok(&SessionCloseResult::new(false)),
             }
         });
@@ -75,15 +79,42 @@ impl Service {
             it.uplink.dismiss();
             reply.peer().close(close::NORMAL, "");
         });
-        router.check().map(|()| Self { router: router.into(), turns, uplink, delivery })
+        let downloads = uplink.downloads()?;
+        warn_of_unserved(&uplink.capabilities(Clone::clone), &router, &downloads);
+        let references = References::new(downloads, turns.clone());
+        router.check().map(|()| Self { router: router.into(), references, turns, uplink, delivery })
     }
 
     fn submit_if(&self, is_valid: bool, request: Request, reply: Reply) {
         if is_valid {
-            return self.turns.submit(request, reply);
+            return self.references.submit(request, reply);
         }
         let rule = format!("input must not be empty, and each id has 1 to {MAX_ID_BYTES} bytes");
         reply.fail(&Error::refused(Code::INVALID_PARAMS, rule));
+    }
+}
+
+/// A harness counts on what is declared.
+fn warn_of_unserved(declared: &Capabilities, router: &Router<Service>, downloads: &Downloads) {
+    let compacts =
+        router.serves::<m::SessionCompact>() && router.serves::<m::SessionCompactCancel>();
+    for (capability, is_served, why) in [
+        (Capability::AGENT_TURN_RESUME, false, "an interrupted turn ends as failed"),
+        (
+            Capability::AGENT_INPUT_SKILLS,
+            false,
+            "the sdk neither checks skills nor gives a receipt",
+        ),
+        (Capability::AGENT_CONTEXT_MAINTENANCE, compacts, "no routes serve compaction"),
+        (
+            Capability::AGENT_INPUT_BY_REFERENCE,
+            downloads.is_a_machine(),
+            "fetching needs a machine id",
+        ),
+    ] {
+        if !is_served && capability.is_granted_by(declared) {
+            tracing::warn!("{capability} is declared and not served: {why}");
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::delivery::Delivery;
 use super::hooks::{Agent, EndedTurn, run_hook, run_work};
 use super::live_turn::{FAREWELL_TIMEOUT, LiveTurn, StopCause};
 use crate::error::ErrorKind;
+use crate::events::{EVICTED, LEASE_EXPIRED};
 use crate::executor::connect::uplink::Uplink;
 use crate::executor::core::admission::{Admission, Facts, Phase, Request, Verdict};
 use crate::executor::core::session::Session;
@@ -73,6 +74,11 @@ impl Turns {
         self.admit(&mut lock(&self.admission), [(request, reply)].into());
     }
 
+    /// Whether its turn or input was accepted before.
+    pub(crate) fn is_repeat(&self, request: &Request) -> bool {
+        self.facts(&lock(&self.admission), request).is_repeat
+    }
+
     fn admit(self: &Arc<Self>, admission: &mut Desk, requests: VecDeque<(Request, Reply)>) {
         for (request, reply) in requests {
             let (id, facts) = (Arc::from(request.session_id()), self.facts(admission, &request));
@@ -90,7 +96,7 @@ impl Turns {
                 Verdict::Open(reply, params) => {
                     let is_busy = |id: &str| admission.phase(id).is_some();
                     for old in self.delivery.sessions(|sessions| sessions.to_evict(&id, is_busy)) {
-                        self.close_unasked(admission, old, "evicted");
+                        self.close_unasked(admission, old, EVICTED);
                     }
                     let span =
                         tracing::info_span!("turn", session_id = ?id, turn_id = ?params.turn_id);
@@ -150,7 +156,11 @@ impl Turns {
             self.uplink.check_running()?;
             let agent = self.agent.clone().ok_or_else(unserved)?;
             let known_ref = self.delivery.sessions(|sessions| {
-                let last = sessions.get(id).filter(|session| session.is_open())?.result_of(None)?;
+                // An agent that rebuilds holds nothing across a restart, whatever the file has.
+                let session = sessions.get(id).filter(|session| session.is_open());
+                let last =
+                    session.filter(|it| it.has_run_here() || !self.uplink.rebuilds_history())?;
+                let last = last.result_of(None)?;
                 Some(serde_json::from_str::<TurnStartResult>(last.get()).ok()?.executor_session_ref)
             });
             let (result, work) =
@@ -193,7 +203,7 @@ impl Turns {
         let admission = &mut *lock(&self.admission);
         let running = admission.with_turns().filter_map(|(id, turn)| turn.map(|_| id.clone()));
         for id in running.collect::<Vec<_>>() {
-            self.close_unasked(admission, id, "lease_expired");
+            self.close_unasked(admission, id, LEASE_EXPIRED);
         }
     }
 

@@ -11,10 +11,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::harness::ledger::calls::{Attempt, Plan, Recorded};
 use crate::harness::tasks::{run_in_order, stopped};
 use crate::json::to_json;
+use crate::protocol::capability::Capability;
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
-    JsonRpcErrorCode as Code, SessionCloseParams, TurnInputParams, TurnStartParams, TurnStartResult,
+    AgentInputBlock, AgentInputBlockType, Capabilities, JsonRpcErrorCode as Code,
+    SessionCloseParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
 use crate::rpc::Lane;
 use crate::support::{decode, new_id, require_ids};
@@ -131,12 +133,37 @@ impl Remote {
         let (session_id, others) = M::ids(&params);
         require_ids(others.into_iter().chain([session_id]))?;
         let (connection, session_id) = (self.connection_for::<M>(&params)?, session_id.to_owned());
+        M::input(&params)
+            .iter()
+            .try_for_each(|block| check_block(block, &connection.capabilities()))?;
         let (remote, id, (done, answer)) = (self.clone(), new_id("call"), oneshot::channel());
         run_in_order(
             Arc::new(Call::<M> { remote, connection, session_id, id, is_message, params })
                 .run(done),
         );
-        answer.await.unwrap_or_else(|_| Err(stopped()))
+        answer.await.unwrap_or_else(|_| Err(stopped())).map_err(|error| match error.code() {
+            Some(Code::PAYLOAD_TOO_LARGE) => error.with_kind(ErrorKind::TooLarge),
+            _ => error,
+        })
+    }
+}
+
+/// An agent that has not declared a kind of input would drop it without a word.
+fn check_block(block: &AgentInputBlock, declared: &Capabilities) -> Result<()> {
+    let needed = match block.type_ {
+        AgentInputBlockType::File => Capability::AGENT_FILE_INPUTS,
+        AgentInputBlockType::InputRef => Capability::AGENT_INPUT_BY_REFERENCE,
+        _ => return Ok(()),
+    };
+    let wrapped = declared.agent.as_ref().and_then(|agent| agent.harness.as_ref());
+    let is_an_image = block.mime_type.as_ref().is_some_and(|kind| kind.starts_with("image/"));
+    if !needed.is_granted_by(declared) {
+        Err(Refusal::undeclared(needed).into())
+    } else if is_an_image && wrapped.is_some_and(|agent| agent.image_inputs != Some(true)) {
+        let why = "capability unavailable: agent.harness.image_inputs";
+        Err(Error::refused(Code::CAPABILITY_UNAVAILABLE, why))
+    } else {
+        Ok(())
     }
 }
 

@@ -9,7 +9,8 @@ use super::turns::Doubt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::types::{
-    AgentTurnConfig, InteractionCancelReason, JsonRpcErrorCode as Code, TurnStartResult,
+    AgentInputBlock, AgentTurnConfig, InteractionCancelReason, JsonRpcErrorCode as Code,
+    TurnStartResult,
 };
 use crate::support::MAX_ID_BYTES;
 
@@ -41,6 +42,11 @@ pub(crate) trait Recorded: Method + Sized {
     /// The session's, and then the others that are remembered.
     fn ids(params: &Self::Params) -> (&str, Vec<&str>);
 
+    /// The user's message in it.
+    fn input(_: &Self::Params) -> &[AgentInputBlock] {
+        &[]
+    }
+
     fn before(_: &Attempt<'_, Self>, _: &mut Ledger, _: &mut Draft<'_>) -> Planned<Self> {
         Ok(Plan::Send)
     }
@@ -66,6 +72,10 @@ fn attach_if_owner(to: Caller<'_>, ledger: &mut Ledger, draft: &mut Draft<'_>) -
 impl Recorded for m::TurnStart {
     fn ids(params: &Self::Params) -> (&str, Vec<&str>) {
         (&params.session_id, vec![&params.turn_id, &params.input_id])
+    }
+
+    fn input(params: &Self::Params) -> &[AgentInputBlock] {
+        &params.input
     }
 
     /// Gives the session to the executor, and opens the turn.
@@ -126,6 +136,10 @@ impl Recorded for m::TurnStart {
 impl Recorded for m::TurnInput {
     fn ids(params: &Self::Params) -> (&str, Vec<&str>) {
         (&params.session_id, vec![&params.turn_id, &params.input_id])
+    }
+
+    fn input(params: &Self::Params) -> &[AgentInputBlock] {
+        &params.input
     }
 
     fn before(it: &Attempt<'_, Self>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Planned<Self> {
@@ -205,7 +219,7 @@ impl Recorded for m::SessionClose {
             match ledger.closure().clone() {
                 asked @ Closure::Asked(_) => ledger.set_closure(asked, None),
                 // A start that is on its way can open the session again, ahead of this close.
-                Closure::Closed if ledger.turns().is_empty() => {}
+                Closure::Closed if ledger.turns().is_empty() && ledger.was_last_close_asked() => {}
                 _ => ledger
                     .set_closure(Closure::Asked(it.params.reason.as_str().into()), Some(it.id)),
             }

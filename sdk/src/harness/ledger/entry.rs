@@ -175,10 +175,14 @@ macro_rules! stored_names {
             pub fn from_json(json: &Arc<str>) -> Self {
                 type Outer<'a> = std::collections::BTreeMap<&'a str, &'a RawValue>;
                 // In two steps, so that the wrapping does not count towards the nesting limit.
-                let outer = serde_json::from_str::<Outer<'_>>(json).unwrap_or_default();
-                let record = outer.into_iter().find_map(|(name, body)| match name {
-                    $($name => serde_json::from_str(body.get()).ok().map(Self::$variant),)*
+                let read = |(name, body): (&str, &str)| match name {
+                    $($name => serde_json::from_str(body).ok().map(Self::$variant),)*
                     _ => None,
+                };
+                let as_written = || json.strip_prefix("{\"")?.strip_suffix('}')?.split_once("\":");
+                let record = as_written().and_then(read).or_else(|| {
+                    let outer = serde_json::from_str::<Outer<'_>>(json).ok()?;
+                    outer.into_iter().find_map(|(name, body)| read((name, body.get())))
                 });
                 record.unwrap_or_else(|| Self::Unreadable { json: json.clone() })
             }

@@ -4,6 +4,7 @@
 pub(super) mod calls;
 pub(super) mod draft;
 pub(super) mod entry;
+pub(super) mod history;
 pub(super) mod reports;
 pub(super) mod state;
 pub(super) mod turns;

@@ -61,9 +61,14 @@ struct Rest {
     remembered_from: u64,
     /// Sequences and event ids count within an epoch.
     epoch: u64,
-    /// Turn ids count within a conversation.
+    /// Turn ids count anew after each close, whoever asked for it.
     #[serde(skip_serializing_if = "is_default")]
     conversation: u64,
+    /// The position after the last close that the application asked for. Release 0.1 drops it.
+    #[serde(skip_serializing_if = "is_default")]
+    history_start: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    was_last_close_asked: bool,
     #[serde(skip_serializing_if = "is_default")]
     closure: Closure,
     /// The attempt that asked for the close, unless there was more than one.
@@ -401,7 +406,23 @@ impl Ledger {
         std::mem::replace(&mut self.edit().expects_ended, is_expected)
     }
 
+    /// Where the history begins, unless only the log can tell.
+    pub(crate) fn history_start(&self) -> Option<u64> {
+        self.rest.history_start.or((self.rest.conversation == 0).then_some(0))
+    }
+
+    /// Keeps what the log has told, unless a close has settled it meanwhile.
+    pub(crate) fn note_history_start(&mut self, position: u64) {
+        self.edit().history_start.get_or_insert(position);
+    }
+
+    pub(crate) fn was_last_close_asked(&self) -> bool {
+        self.rest.was_last_close_asked
+    }
+
+    /// Only a close that the application asked for ends the history, and the ref that names it.
     pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
+        let (is_asked, start) = (matches!(self.closure(), Closure::Asked(_)), self.history_start());
         self.fail_running_turns("the session was closed", draft);
         self.begin_epoch(draft);
         self.set_closure(Closure::Closed, None);
@@ -409,8 +430,10 @@ impl Ledger {
         rest.turns.drop_unanswered();
         rest.conversation += 1;
         (rest.earlier_owners, rest.unanswered_inputs) = Default::default();
-        (rest.abandoned_turn, rest.session_ref) = (None, None);
+        (rest.abandoned_turn, rest.was_last_close_asked) = (None, is_asked);
+        rest.session_ref.take_if(|_| is_asked);
         let ended = SessionEndedParams::new(reason, draft.session_id());
         draft.append(Record::SessionClosed(ended.into()), None);
+        rest.history_start = if is_asked { Some(draft.next_position()) } else { start };
     }
 }

@@ -17,8 +17,10 @@ use crate::harness::cluster::remote::Remote;
 use crate::harness::executor::Executor;
 use crate::harness::ledger::draft::Draft;
 use crate::harness::ledger::entry::Received;
+use crate::harness::ledger::history::Page;
 use crate::harness::ledger::reports;
 use crate::harness::ledger::state::Ledger;
+use crate::harness::log::history;
 use crate::harness::platform::Hooks;
 use crate::harness::tasks::run_in_order;
 use crate::json::Piece::{Json, Number, Text};
@@ -28,6 +30,7 @@ use crate::protocol::types::{
     Ack, ExecutorHeartbeatResult, ExecutorRegisterParams, ExecutorTokenRefreshResult,
     InteractionKind, InteractionRequestParams, InteractionRequestResult, JsonRpcErrorCode as Code,
     ModelTokenRefreshParams, ModelTokenRefreshResult, SessionEndedParams, SessionEventDeltaParams,
+    SessionHistoryParams,
 };
 use crate::rpc::{Reply, Router};
 use crate::support::{decode, is_valid_id, lock, millis, require, require_ids, timestamp_in};
@@ -90,6 +93,10 @@ pub(crate) fn add_own(router: &mut Routes) {
     });
     router.reserve::<m::ModelTokenRefresh>(|it, params, reply| {
         answer(reply, it.clone().model_token(params))
+    });
+    router.offer::<m::SessionHistory>(|it, params, reply| {
+        let it = it.clone();
+        run_in_order(async move { reply.send(it.history(&params).await.map_err(without_details)) });
     });
     // The user's route gets the events that are not an agent's.
     router.wrap::<m::SessionEvent>(|users| {
@@ -250,6 +257,12 @@ impl Guest {
             reports::session_ended(caller, reason, ledger, draft)
         };
         self.members.logs().change(&params.session_id, step).await.map(|()| Ack::new(true))
+    }
+
+    async fn history<'a>(&self, params: &'a SessionHistoryParams) -> Result<Page<'a>> {
+        require_ids([&params.session_id, &params.turn_id])?;
+        let log = self.members.logs().open(&params.session_id);
+        history::page(&log, self.connection.caller(&params.session_id), params).await
     }
 
     async fn model_token(

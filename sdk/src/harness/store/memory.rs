@@ -88,7 +88,10 @@ impl Store for MemoryStore {
     }
 
     async fn find(&self, id: &str, key: &str) -> Result<Option<u64>, StoreError> {
-        Ok(lock(&self.0).sessions.get(id).and_then(|stored| stored.positions.get(&Reverse(key.into())).copied()))
+        Ok(lock(&self.0)
+            .sessions
+            .get(id)
+            .and_then(|stored| stored.positions.get(&Reverse(key.into())).copied()))
     }
 
     async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {

@@ -1,0 +1,76 @@
+//! An agent under test, as a client on a link that can be cut.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::wire::Wire;
+use crate::error::{Error, ErrorKind, Result};
+use crate::executor::{Client, ClientHandle};
+use crate::harness::Harness;
+use crate::protocol::types::AgentCapability;
+
+#[derive(Debug)]
+pub(super) struct Agent {
+    executor_id: String,
+    client: ClientHandle,
+    wire: Arc<Wire>,
+    running: AbortOnDropHandle<Result<()>>,
+}
+
+impl Agent {
+    /// Returns once it is connected.
+    pub(super) async fn start(
+        harness: &Harness,
+        executor_id: String,
+        set_up: impl FnOnce(Client) -> Client,
+    ) -> Result<Self> {
+        let (wire, soon) = (Wire::new(harness.pair(&executor_id)), Duration::from_millis(10));
+        let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
+        let (client, mut running) =
+            (client.handle(), AbortOnDropHandle::new(tokio::spawn(client.run())));
+        tokio::select! {
+            biased;
+            connected = harness.wait_for(&executor_id) => drop(connected?),
+            ended = &mut running => {
+                ended.unwrap_or(Ok(()))?;
+                return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
+            }
+        }
+        Ok(Self { executor_id, client, wire, running })
+    }
+
+    pub(super) fn executor_id(&self) -> &str {
+        &self.executor_id
+    }
+
+    pub(super) fn client(&self) -> &ClientHandle {
+        &self.client
+    }
+
+    pub(super) fn capability(&self) -> AgentCapability {
+        let declared = self.client.uplink().capabilities(|all| all.agent.clone());
+        declared.map_or_else(|| AgentCapability::new(true), |agent| *agent)
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.running.is_finished()
+    }
+
+    /// Returns once the harness has noticed.
+    pub(super) async fn cut_link(&self, harness: &Harness, outage: Duration) {
+        self.wire.cut(outage);
+        while harness.executor(&self.executor_id).is_connected() {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub(super) async fn kill(&self, harness: &Harness) {
+        self.running.abort();
+        self.cut_link(harness, Duration::from_secs(3600)).await;
+        while !self.has_stopped() {
+            tokio::task::yield_now().await;
+        }
+    }
+}
