@@ -10,8 +10,9 @@ use bma_executor_sdk::harness::store::MemoryStore;
 use bma_executor_sdk::harness::{Executor, Harness};
 use bma_executor_sdk::protocol::methods::TurnStart;
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
-use bma_tests::{agent, capability, log_of};
+use bma_tests::{Platform, agent, capability, log_of};
 use futures_util::FutureExt;
+use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -128,4 +129,24 @@ async fn a_restart_ends_its_turn_though_the_disk_is_slower_than_the_connection()
     sleep(seconds(5)).await;
     assert_eq!(log_of(&session).await.last().unwrap().turn_outcome(), Some(&TurnOutcome::Failed));
     Ok(())
+}
+
+/// So it goes when a start in doubt moves to another executor, and then back.
+#[tokio::test(start_paused = true)]
+async fn a_turn_whose_ending_was_refused_ends_when_its_start_is_repeated() {
+    let (mut platform, link) = Platform::with_link();
+    tokio::spawn(Client::over(link).serve_agent(agent(|_| async { Ok(()) }), capability()).run());
+    let (mut peer, _) = platform.register().await;
+    let input = json!([{"type": "text", "text": "go"}]);
+    let params = json!({"session_id": "s", "turn_id": "t", "input_id": "i", "input": input});
+    peer.call("turn.start", params.clone()).await;
+    // Its first event, and the two that would end it in that one's place.
+    for _ in 0..3 {
+        let event = peer.expect("session.event").await;
+        peer.refuse(&event, -32001).await;
+    }
+    sleep(seconds(1)).await;
+    peer.call("turn.start", params).await;
+    assert_eq!(peer.ack_event().await["event"]["type"], "session.error");
+    assert_eq!(peer.ack_event().await["event"]["turn_outcome"], "failed");
 }

@@ -1,5 +1,6 @@
 //! What a session's log holds, and its stored form: `{"<kind>": <params as received>}`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -110,6 +111,22 @@ impl Entry {
             AgentEvent::SessionStatusIdle(idle) => Some(&idle.turn_outcome),
             _ => None,
         }
+    }
+}
+
+/// A [`Record::Event`] that is not decoded further, since that is most of what reading it costs.
+#[derive(Deserialize)]
+pub(crate) struct UnreadEvent<'a> {
+    #[serde(borrow)]
+    pub(crate) turn_id: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) event_id: Cow<'a, str>,
+    pub(crate) event: &'a RawValue,
+}
+
+impl<'a> UnreadEvent<'a> {
+    pub(crate) fn from_json(json: &'a str) -> Option<Self> {
+        serde_json::from_str(json.strip_prefix(r#"{"event":"#)?.strip_suffix('}')?).ok()
     }
 }
 

@@ -1,9 +1,14 @@
 //! The rules of `session.history`: who may ask, and what a page holds.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
 
 use super::draft::Draft;
-use super::entry::{Entry, Record};
+use super::entry::{Record, UnreadEvent};
 use super::state::{Caller, Ledger};
 use crate::error::{Error, Result};
 use crate::events::{EVICTED, LEASE_EXPIRED};
@@ -68,16 +73,22 @@ impl<'a> Page<'a> {
     }
 
     /// Takes the log's next entry, and breaks once the page is complete.
-    pub(crate) fn take(&mut self, entry: &Entry) -> ControlFlow<()> {
+    pub(crate) fn take(&mut self, position: u64, json: &Arc<str>) -> ControlFlow<()> {
         // The last events of the turn before can reach the log after this one's start.
-        if self.turn_start.is_some_and(|start| entry.position > start) {
-            match &entry.record {
-                Record::Event(stored) if stored.turn_id != self.turn_id => {}
-                Record::Event(_) | Record::TurnStarted(_) => return ControlFlow::Break(()),
-                _ => return ControlFlow::Continue(()),
+        let has_begun = self.turn_start.is_some_and(|start| position > start);
+        let item = match UnreadEvent::from_json(json) {
+            Some(event) if has_begun && event.turn_id == self.turn_id => {
+                return ControlFlow::Break(());
             }
-        }
-        let Some((kind, id, members)) = as_event(entry) else { return ControlFlow::Continue(()) };
+            Some(UnreadEvent { event_id, event, .. }) => {
+                untagged(event.get()).map(|(kind, payload)| (kind, event_id, payload))
+            }
+            None => match Record::from_json(json) {
+                Record::TurnStarted(_) if has_begun => return ControlFlow::Break(()),
+                record => of_the_user(&record).filter(|_| !has_begun),
+            },
+        };
+        let Some((kind, id, members)) = item else { return ControlFlow::Continue(()) };
         let is_first = self.events.is_empty();
         if self.room == 0 || !is_first && self.events.len() + members.len() > MAX_BYTES {
             self.has_more = true;
@@ -86,7 +97,7 @@ impl<'a> Page<'a> {
         self.room -= 1;
         Pieces([
             Json(if is_first { r#"{"bma_sequence":"# } else { r#",{"bma_sequence":"# }),
-            Number(entry.position.cast_signed() + 1),
+            Number(position.cast_signed() + 1),
             Json(r#","id":"#),
             Text(&id),
             Json(r#","type":"#),
@@ -108,33 +119,50 @@ impl WriteJson for Page<'_> {
     }
 }
 
-/// The type, id and payload that the history has for `entry`, if it has it.
-fn as_event(entry: &Entry) -> Option<(Kind, String, String)> {
-    match &entry.record {
+/// An event's type and its other members, if the history has events of that type.
+fn untagged(event: &str) -> Option<(Kind, String)> {
+    let with_the_tag_first = || {
+        let (tag, members) = event.strip_prefix(r#"{"type":""#)?.split_once(r#"","#)?;
+        (!tag.contains(['"', '\\'])).then(|| (tag.into(), ["{", members].concat()))
+    };
+    let in_any_order = || {
+        let mut members: BTreeMap<String, &RawValue> = serde_json::from_str(event).ok()?;
+        Some((serde_json::from_str(members.remove("type")?.get()).ok()?, to_json(&members)))
+    };
+    with_the_tag_first().or_else(in_any_order).filter(|(kind, _)| Kind::known().contains(kind))
+}
+
+/// The type, id and payload of what the user's side has sent.
+fn of_the_user(record: &Record) -> Option<(Kind, Cow<'static, str>, String)> {
+    match record {
         Record::Input(input) => {
             let payload = format!(r#"{{"content":{}}}"#, to_json(&input.input));
-            Some((Kind::UserMessage, input.input_id.clone(), payload))
-        }
-        Record::Event(stored) => {
-            let kind =
-                Some(stored.event.tag().into()).filter(|kind| Kind::known().contains(kind))?;
-            // The bindings write a tag first, and each of these events has more members.
-            let mut payload = to_json(&stored.event);
-            payload.replace_range(1..=payload.find(',')?, "");
-            Some((kind, stored.event_id.clone(), payload))
+            Some((Kind::UserMessage, input.input_id.clone().into(), payload))
         }
         Record::CustomToolResult(result) => {
             let payload = serde_json::json!({"custom_tool_use_id": result.tool_use_id,
                 "content": result.content, "is_error": result.is_error == Some(true)});
             let id = format!("{}_result", result.tool_use_id);
-            Some((Kind::UserCustomToolResult, id, payload.to_string()))
+            Some((Kind::UserCustomToolResult, id.into(), payload.to_string()))
         }
         _ => None,
     }
 }
 
 /// For a log whose ledger does not say. An executor gives these reasons when nobody asked it.
-pub(crate) fn is_an_asked_close(entry: &Entry) -> bool {
+pub(crate) fn is_an_asked_close(record: &Record) -> bool {
     let is_asked = |reason: &str| reason != EVICTED && reason != LEASE_EXPIRED;
-    matches!(&entry.record, Record::SessionClosed(closed) if is_asked(&closed.reason))
+    matches!(record, Record::SessionClosed(closed) if is_asked(&closed.reason))
+}
+
+#[test]
+fn an_event_loses_its_tag_however_it_is_written() {
+    for event in [
+        r#"{"type":"agent.message","content":[]}"#,
+        r#"{ "content": [], "type": "agent.message" }"#,
+        r#"{"type":"agent\u002emessage","content":[]}"#,
+    ] {
+        assert_eq!(untagged(event), Some((Kind::AgentMessage, r#"{"content":[]}"#.into())));
+    }
+    assert_eq!(untagged(r#"{"type":"agent.thinking","content":[]}"#), None);
 }

@@ -1,17 +1,50 @@
 //! Fills a page of a session's history from its log.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::session_log::SessionLog;
 use crate::error::{Error, ErrorKind, Result};
-use crate::harness::ledger::entry::Entry;
+use crate::harness::ledger::entry::Record;
 use crate::harness::ledger::history::{Page, is_an_asked_close};
 use crate::harness::ledger::state::Caller;
 use crate::protocol::types::SessionHistoryParams;
 
-/// Entries read at a time. A store bounds a read by their number alone, and one can have 16 MiB.
-const BATCH: u64 = 128;
+/// A store bounds a read by the number of entries alone, and one can have 16 MiB. So a read takes
+/// many only after one whose entries were small.
+const FEW: u64 = 16;
+const MANY: u64 = 496;
+const SMALL_BYTES: usize = 4 << 10;
+
+/// Reads a stretch of a log, as the store has it.
+struct Reader<'a> {
+    log: &'a SessionLog,
+    unread: Range<u64>,
+    batch: u64,
+}
+
+impl<'a> Reader<'a> {
+    fn new(log: &'a SessionLog, unread: Range<u64>) -> Self {
+        Self { log, unread, batch: FEW }
+    }
+
+    /// Some entries, each with its position.
+    async fn next(&mut self) -> Result<Option<impl Iterator<Item = (u64, Arc<str>)> + use<>>> {
+        let Range { start, end } = self.unread;
+        if start >= end {
+            return Ok(None);
+        }
+        let entries = self.log.read_json(start, self.batch.min(end - start) as usize).await?;
+        if entries.is_empty() {
+            return Err(Error::new(ErrorKind::Storage, "the store lacks a part of the log"));
+        }
+        let bytes: usize = entries.iter().map(|json| json.len()).sum();
+        self.batch = if bytes <= entries.len() * SMALL_BYTES { MANY } else { FEW };
+        self.unread.start += entries.len() as u64;
+        Ok(Some((start..).zip(entries)))
+    }
+}
 
 pub(crate) async fn page<'a>(
     log: &SessionLog,
@@ -26,29 +59,21 @@ pub(crate) async fn page<'a>(
         Some(start) => start,
         None => find_start(log, page.positions(0).end).await?,
     };
-    let mut unread = page.positions(start);
-    while !unread.is_empty() {
-        let entries = read_some(log, &mut unread).await?;
-        if entries.iter().try_for_each(|entry| page.take(entry)).is_break() {
+    let mut reader = Reader::new(log, page.positions(start));
+    while let Some(mut entries) = reader.next().await? {
+        if entries.try_for_each(|(position, json)| page.take(position, &json)).is_break() {
             break;
         }
     }
     Ok(page)
 }
 
-async fn read_some(log: &SessionLog, unread: &mut Range<u64>) -> Result<Vec<Entry>> {
-    let entries = log.read(unread.start, BATCH.min(unread.end - unread.start) as usize).await?;
-    unread.start += entries.len() as u64;
-    let short = || Error::new(ErrorKind::Storage, "the store lacks a part of the log");
-    (!entries.is_empty()).then_some(entries).ok_or_else(short)
-}
-
 /// Searches a log that release 0.1 has closed before, once.
 async fn find_start(log: &SessionLog, end: u64) -> Result<u64> {
-    let (mut start, mut unread) = (0, 0..end);
-    while !unread.is_empty() {
-        let last_close = read_some(log, &mut unread).await?.into_iter().rfind(is_an_asked_close);
-        start = last_close.map_or(start, |close| close.position + 1);
+    let (mut start, mut reader) = (0, Reader::new(log, 0..end));
+    while let Some(entries) = reader.next().await? {
+        let closes = entries.filter(|(_, json)| is_an_asked_close(&Record::from_json(json)));
+        start = closes.last().map_or(start, |(position, _)| position + 1);
     }
     let noted = log.transact(Duration::ZERO, |ledger, _| {
         ledger.note_history_start(start);

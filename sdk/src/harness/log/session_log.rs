@@ -91,8 +91,12 @@ impl SessionLog {
             .is_ok_and(|it| it.as_ref().is_none_or(|(_, it)| it.holder().is_none()))
     }
 
+    pub(crate) async fn read_json(&self, from: u64, limit: usize) -> Result<Vec<Arc<str>>> {
+        self.storage.ask(|store| store.read(&self.store_id, from, limit)).await
+    }
+
     pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
-        let page = self.storage.ask(|store| store.read(&self.store_id, from, limit)).await?;
+        let page = self.read_json(from, limit).await?;
         let entry = |(json, position)| Entry { position, record: Record::from_json(json) };
         Ok(page.iter().zip(from..).map(entry).collect())
     }
