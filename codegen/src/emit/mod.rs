@@ -2,6 +2,7 @@
 
 mod docs;
 mod enums;
+mod fields;
 mod methods;
 mod shapes;
 mod structs;

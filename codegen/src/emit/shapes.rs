@@ -44,3 +44,12 @@ pub(super) fn plain_type(form: &Form, module: &TokenStream) -> TokenStream {
         }
     }
 }
+
+/// Whether a value can have members whose names the contract does not fix.
+pub(super) fn holds_free_json(shape: &Shape) -> bool {
+    shape.layers().any(|layer| matches!(layer.form, Form::Any | Form::Map(_)))
+}
+
+pub(super) fn holds_integers(shape: &Shape) -> bool {
+    shape.layers().any(|layer| matches!(layer.form, Form::Integer))
+}

@@ -5,8 +5,7 @@ use quote::quote;
 
 use super::docs::Docs;
 use super::ident;
-use super::shapes::{plain_type, rust_type};
-use super::structs::holds_integers;
+use super::shapes::{holds_integers, plain_type, rust_type};
 use crate::model::{Contract, Member, Shape};
 
 pub(super) fn tuple(

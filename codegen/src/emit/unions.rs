@@ -7,8 +7,8 @@ use quote::{format_ident, quote};
 use serde_json::Value;
 
 use super::docs::Docs;
-use super::shapes::rust_type;
-use super::structs::{by_wire_name, constant, holds_free_json, holds_integers};
+use super::shapes::{holds_free_json, holds_integers, rust_type};
+use super::structs::{by_wire_name, constant};
 use super::{ident, literal};
 use crate::model::{Choice, Contract, Kind, Member, Union, can_be_a_tag};
 use crate::names;

@@ -36,7 +36,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn alternatives(&mut self, schema: &Merged<'a>, naming: &Naming) -> Shape {
         let (mut branches, mut nullable) = (Vec::new(), false);
         let (mut states_null, mut budget) = (false, MAX_NESTED_BRANCHES);
-        for whole in schema.branches(self.index, naming) {
+        for whole in schema.branches(self.index(), naming) {
             let mut leaves = Vec::new();
             if self.leaves(&whole, naming, &mut Vec::new(), &mut budget, &mut leaves).is_none() {
                 let why = format!("its unions nest to more than {MAX_NESTED_BRANCHES} branches");
@@ -51,13 +51,13 @@ impl<'a> Lowering<'a> {
             branches.extend((!leaves.is_empty()).then_some(Branch { whole, leaves }));
         }
         let rules = match schema.has_bare_branches() {
-            true => schema.rules(self.index, &["discriminator"]),
+            true => schema.rules(self.index(), &["discriminator"]),
             false => Rules::new(),
         };
         let wholes: Vec<_> = branches.iter().map(|branch| branch.whole.clone()).collect();
         let kinds: BTreeSet<_> = branches.iter().flat_map(Branch::kinds).collect();
         let tag = (kinds == [Some("object")].into())
-            .then(|| tags::find(self.index, schema.head(), &wholes))
+            .then(|| tags::find(self.index(), schema.head(), &wholes))
             .flatten();
         let lists_strings = |only: &Node<'_>| {
             !only.allowed().is_empty() && stated_kinds(only) == Some(["string"].into())
@@ -99,7 +99,7 @@ impl<'a> Lowering<'a> {
         // A union that is its own branch gains nothing by it.
         } else if branch.alone().is_none_or(|head| !around.contains(&head.place)) {
             around.push(branch.head().place.clone());
-            for inner in branch.branches(self.index, naming) {
+            for inner in branch.branches(self.index(), naming) {
                 *budget = budget.checked_sub(1).filter(|_| around.len() <= MAX_DEPTH)?;
                 self.leaves(&inner, naming, around, budget, found)?;
             }
@@ -126,7 +126,7 @@ impl<'a> Lowering<'a> {
         naming: &Naming,
     ) -> Shape {
         if !tag.others.is_empty() {
-            let others = tag.others.iter().map(|other| canonical(self.index, other));
+            let others = tag.others.iter().map(|other| canonical(self.index(), other));
             rules.insert("anyOf".to_owned(), sorted(others.collect()));
         }
         self.enqueue(
@@ -183,7 +183,7 @@ impl<'a> Lowering<'a> {
     ) -> Shape {
         // In one order, however the contract has them, and a repeated one only once.
         let mut keyed: Vec<_> =
-            (branches.iter()).map(|it| (canonical(self.index, it.head()), it.clone())).collect();
+            (branches.iter()).map(|it| (canonical(self.index(), it.head()), it.clone())).collect();
         keyed.sort_by_cached_key(|(facts, _)| facts.to_string());
         keyed.dedup_by(|left, right| {
             left.0 == right.0 && left.1.alone().and(right.1.alone()).is_some()
@@ -198,9 +198,9 @@ impl<'a> Lowering<'a> {
             ([only], _) => return under(self.payload(only, naming), rules),
             (_, "string") if lists(Value::is_string) => Job::Enum(branches, rules),
             (_, "integer") if lists(Value::is_i64) && is_named => Job::Enum(branches, rules),
-            (_, "object" | "array") => match tags::find(self.index, head, &branches) {
+            (_, "object" | "array") => match tags::find(self.index(), head, &branches) {
                 Some(tag) if kind == "object" => return self.tagged(head, tag, rules, naming),
-                _ => Job::Union(Choice::BestFit, name_by_content(self.index, branches), rules),
+                _ => Job::Union(Choice::BestFit, name_by_content(self.index(), branches), rules),
             },
             _ => {
                 let listed = values.iter().map(|(value, _)| value.value.clone()).collect();

@@ -11,7 +11,7 @@ use super::refs::Naming;
 use super::rules::canonical;
 use crate::error::Result;
 use crate::model::{
-    Choice, Direction, ErrorDef, Kind, Method, Protocol, Rules, Shape, Union, Variant,
+    Choice, Contract, Direction, ErrorDef, Kind, Method, Protocol, Rules, Shape, Union, Variant,
 };
 use crate::names;
 
@@ -57,33 +57,53 @@ fn since(method: &Node<'_>) -> Result<Protocol> {
         .ok_or_else(|| stated.unexpected("a protocol name that ends like `v1` or `v1.1`"))
 }
 
-impl<'a> Lowering<'a> {
-    pub(super) fn catalog(&mut self, root: &Node<'a>) {
+/// Its types go to the lowering, as do its faults.
+pub(super) struct Catalog<'l, 'a> {
+    types: &'l mut Lowering<'a>,
+    /// Only its version, methods and errors are filled in.
+    contract: Contract,
+    shared: SharedParams,
+}
+
+impl<'l, 'a> Catalog<'l, 'a> {
+    /// A contract with the version, the methods and the errors at `root`, and no types yet.
+    pub(super) fn read(types: &'l mut Lowering<'a>, root: &Node<'a>) -> Contract {
+        let mut catalog =
+            Self { types, contract: Contract::default(), shared: SharedParams::new() };
+        catalog.all(root);
+        catalog.contract
+    }
+
+    fn checked<T>(&mut self, result: Result<T>) -> Option<T> {
+        self.types.faults().note(result)
+    }
+
+    fn all(&mut self, root: &Node<'a>) {
         let version = root.need("info").and_then(|info| info.need("version")?.text());
-        self.contract.version = self.faults.note(version).unwrap_or_default().to_owned();
+        self.contract.version = self.checked(version).unwrap_or_default().to_owned();
         let errors = root.get("components").map(|all| all.entries("errors"));
-        for (name, error) in errors.and_then(|it| self.faults.note(it)).unwrap_or_default() {
+        for (name, error) in errors.and_then(|it| self.checked(it)).unwrap_or_default() {
             self.error(name, &error);
         }
 
         let mut entries = BTreeMap::new();
         let listed = root.need("methods").and_then(|_| root.items("methods"));
-        for entry in self.faults.note(listed).unwrap_or_default() {
-            let named = self.index.entry(entry).and_then(|it| Ok((it.need("name")?.text()?, it)));
-            let Some((name, entry)) = self.faults.note(named) else { continue };
+        for entry in self.checked(listed).unwrap_or_default() {
+            let named =
+                self.types.index().entry(entry).and_then(|it| Ok((it.need("name")?.text()?, it)));
+            let Some((name, entry)) = self.checked(named) else { continue };
             if let Some(first) = entries.insert(name, entry.clone()) {
                 let problem = format!("the method `{name}` is also at {}", first.place.pointer);
-                self.faults.add(entry.place.error(problem, "keep one of them"));
+                self.types.faults().add(entry.place.error(problem, "keep one of them"));
             }
         }
-        let mut shared = SharedParams::new();
         let mut taken =
             BTreeMap::from(RESERVED.map(|it| (it.to_owned(), "an item of the bindings")));
         for (name, entry) in entries {
-            let Some(method) = self.method(name, &entry, &mut shared) else { continue };
+            let Some(method) = self.method(name, &entry) else { continue };
             let spellings = [method.rust.clone(), names::snake(&method.rust)];
             if let Some(other) = spellings.into_iter().find_map(|rust| taken.insert(rust, name)) {
-                self.faults.add(entry.place.error(
+                self.types.faults().add(entry.place.error(
                     format!("`{name}` and `{other}` would both be named `{}` in Rust", method.rust),
                     format!("give the newer one another name with `{RUST_NAME}`"),
                 ));
@@ -93,15 +113,15 @@ impl<'a> Lowering<'a> {
     }
 
     fn checked_shape(&mut self, schema: &Node<'a>, naming: &Naming) -> Shape {
-        self.validate(schema);
-        self.shape(schema, naming)
+        self.types.validate(schema);
+        self.types.shape(schema, naming)
     }
 
     fn error(&mut self, name: &str, node: &Node<'a>) -> Option<()> {
         let code = node.need("code");
         let code = code.and_then(|it| it.value.as_i64().ok_or_else(|| it.unexpected("an integer")));
-        let code = self.faults.note(code);
-        let message = self.faults.note(node.need("message").and_then(|message| message.text()));
+        let code = self.checked(code);
+        let message = self.checked(node.need("message").and_then(|message| message.text()));
         let naming =
             Naming::in_catalog(format!("{}Data", names::pascal(name)), format!("{name}.data"));
         // OpenRPC allows any value as `data`; this format puts a schema there.
@@ -118,16 +138,16 @@ impl<'a> Lowering<'a> {
     }
 
     /// Nothing if the method has faults, all of which are noted first.
-    fn method(&mut self, name: &str, node: &Node<'a>, shared: &mut SharedParams) -> Option<Method> {
+    fn method(&mut self, name: &str, node: &Node<'a>) -> Option<Method> {
         let [_, channel, capability, idempotent_by] =
             [RUST_NAME, "x-bma-channel", "x-bma-capability", "x-bma-idempotent-by"]
-                .map(|key| self.faults.note(node.text_at(key)).flatten().map(str::to_owned));
+                .map(|key| self.checked(node.text_at(key)).flatten().map(str::to_owned));
         let rust = names::pascal(node.naming(name));
-        let (direction, since) = (self.faults.note(direction(node)), self.faults.note(since(node)));
-        let params = self.params(name, &rust, node, shared);
+        let (direction, since) = (self.checked(direction(node)), self.checked(since(node)));
+        let params = self.params(name, &rust, node);
         let result = self.result(name, &rust, node);
-        let (params, result) = (self.faults.note(params), self.faults.note(result));
-        let listed = self.faults.note(node.items("errors")).unwrap_or_default();
+        let (params, result) = (self.checked(params), self.checked(result));
+        let listed = self.checked(node.items("errors")).unwrap_or_default();
         let errors = listed.into_iter().filter_map(|it| self.listed_error(name, it)).collect();
         let (params, exact) = params?;
         Some(Method {
@@ -153,7 +173,7 @@ impl<'a> Lowering<'a> {
 
     /// The name of an error that `method` lists.
     fn listed_error(&mut self, method: &str, listed: Node<'a>) -> Option<String> {
-        let error = self.faults.note(self.index.entry(listed))?;
+        let error = self.checked(self.types.index().entry(listed))?;
         let name = match error.place.pointer.strip_prefix("/components/errors/") {
             Some(name) => name.replace("~1", "/").replace("~0", "~"),
             None => format!("{method}.{}", error.value["code"]),
@@ -169,7 +189,7 @@ impl<'a> Lowering<'a> {
         match kind.text()? {
             "notification" => Ok(None),
             "request" => {
-                let schema = self.index.entry(node.need("result")?)?.need("schema")?;
+                let schema = self.types.index().entry(node.need("result")?)?.need("schema")?;
                 let rust = format!("{}Result", names::stem(rust));
                 let naming = Naming::in_catalog(rust, format!("{name}.result"));
                 Ok(Some(self.checked_shape(&schema, &naming)))
@@ -179,10 +199,10 @@ impl<'a> Lowering<'a> {
     }
 
     fn param(&mut self, listed: Node<'a>) -> Result<(&'a str, Declared<'a>)> {
-        let entry = self.index.entry(listed)?;
+        let entry = self.types.index().entry(listed)?;
         let schema = entry.need("schema")?;
-        self.validate(&schema);
-        self.faults.note(entry.text_at(RUST_NAME));
+        self.types.validate(&schema);
+        self.checked(entry.text_at(RUST_NAME));
         let required = match entry.get("required") {
             Some(flag) => flag.value.as_bool().ok_or_else(|| flag.unexpected("true or false"))?,
             None => false,
@@ -192,27 +212,21 @@ impl<'a> Lowering<'a> {
     }
 
     /// Defines the params type and the discriminator's union.
-    fn params(
-        &mut self,
-        method: &str,
-        rust: &str,
-        node: &Node<'a>,
-        shared: &mut SharedParams,
-    ) -> Result<ParamsNames> {
+    fn params(&mut self, method: &str, rust: &str, node: &Node<'a>) -> Result<ParamsNames> {
         if let Some(structure) = node.get("paramStructure").filter(|it| it.value == "by-position") {
-            self.faults.add(structure.unexpected("by-name"));
+            self.types.faults().add(structure.unexpected("by-name"));
         }
         let (mut declarations, mut facts) = (Declarations::new(), Map::new());
         for listed in node.items("params")? {
             let param = self.param(listed);
-            let Some((name, param)) = self.faults.note(param) else { continue };
-            let schemas = param.schemas.iter().map(|schema| canonical(self.index, schema));
+            let Some((name, param)) = self.checked(param) else { continue };
+            let schemas = param.schemas.iter().map(|schema| canonical(self.types.index(), schema));
             if facts
                 .insert(name.to_owned(), schemas.chain([param.required.into()]).collect())
                 .is_some()
             {
                 let problem = format!("`{method}` has the param `{name}` twice");
-                self.faults.add(param.entry.place.error(problem, "keep one of them"));
+                self.types.faults().add(param.entry.place.error(problem, "keep one of them"));
             }
             declarations.insert(name, param);
         }
@@ -221,7 +235,7 @@ impl<'a> Lowering<'a> {
             None => (format!("{}Params", names::stem(rust)), format!("{method}.params")),
         };
         let facts = Value::Array(vec![facts.into(), node.value[DISCRIMINATOR].clone()]);
-        match shared.get(&wanted) {
+        match self.shared.get(&wanted) {
             Some((earlier, names)) if *earlier == facts => return Ok(names.clone()),
             Some(_) => {
                 return Err(node.place.error(
@@ -231,12 +245,12 @@ impl<'a> Lowering<'a> {
             }
             None => {}
         }
-        let (owner, _) = self.claim(&Naming::in_catalog(wanted.clone(), label), &node.place);
+        let (owner, _) = self.types.claim(&Naming::in_catalog(wanted.clone(), label), &node.place);
         let exact = node.get(DISCRIMINATOR).map(|it| self.exact(&it, &owner, &declarations));
-        let names = (owner.rust.clone(), exact.and_then(|exact| self.faults.note(exact)));
-        shared.insert(wanted, (facts, names.clone()));
-        let kind = Kind::Object(self.members(declarations, &owner));
-        self.define(owner, &Node { value: &Value::Null, ..node.clone() }, kind, Rules::new());
+        let names = (owner.rust.clone(), exact.and_then(|exact| self.checked(exact)));
+        self.shared.insert(wanted, (facts, names.clone()));
+        let kind = Kind::Object(self.types.members(declarations, &owner));
+        self.types.define(owner, &Node { value: &Value::Null, ..node.clone() }, kind, Rules::new());
         Ok(names)
     }
 
@@ -249,12 +263,14 @@ impl<'a> Lowering<'a> {
     ) -> Result<String> {
         let (mut variants, mapping) = (BTreeMap::new(), node.entries("mapping")?);
         let wanted = mapping.iter().map(|(tag, it)| (names::pascal(tag), *tag, &it.place));
-        let names = self.names(&wanted.collect::<Vec<_>>(), "a different value");
+        let names = self.types.names(&wanted.collect::<Vec<_>>(), "a different value");
         for ((tag, reference), rust) in mapping.into_iter().zip(names) {
-            let target = self.faults.note(self.index.target(&reference));
-            let Some(target) = target.and(self.index.definition(&reference)) else { continue };
-            self.validate(&target.node);
-            let (shape, place) = (self.definition(&target), reference.place);
+            let target = self.checked(self.types.index().target(&reference));
+            let Some(target) = target.and(self.types.index().definition(&reference)) else {
+                continue;
+            };
+            self.types.validate(&target.node);
+            let (shape, place) = (self.types.definition(&target), reference.place);
             variants.insert(
                 rust,
                 Variant { tag: tag.into(), shape, boxed: false, place, deprecated: None },
@@ -268,10 +284,10 @@ impl<'a> Lowering<'a> {
         let (by, of) = (param("propertyName")?, param("param")?);
         let naming =
             owner.inner(&format!("Exact{}", names::pascal(&of)), &format!(".{of} (exact)"));
-        let (naming, _) = self.claim(&naming, &node.place);
+        let (naming, _) = self.types.claim(&naming, &node.place);
         let (rust, choice) =
             (naming.rust.clone(), Choice::Sibling { owner: owner.rust.clone(), by, of });
-        self.define(naming, node, Kind::Union(Union { choice, variants }), Rules::new());
+        self.types.define(naming, node, Kind::Union(Union { choice, variants }), Rules::new());
         Ok(rust)
     }
 }

@@ -23,7 +23,7 @@ impl<'a> Lowering<'a> {
         let (mut texts, mut codes) = (BTreeMap::new(), BTreeMap::new());
         for branch in branches {
             let Some(values) = branch.values() else {
-                let free = canonical(self.index, branch.head());
+                let free = canonical(self.index(), branch.head());
                 combine(&mut rules, Rules::from([("anyOf".to_owned(), free)]));
                 continue;
             };

@@ -22,7 +22,7 @@ impl<'a> Lowering<'a> {
         }
         let items: Vec<_> = schema.parts().filter_map(|part| positions(part).1).collect();
         let items = self.inside(&items, &naming.inner("Item", "[]"));
-        under(Shape::plain(Form::Array(Box::new(items))), schema.rules(self.index, &["items"]))
+        under(Shape::plain(Form::Array(Box::new(items))), schema.rules(self.index(), &["items"]))
     }
 
     pub(super) fn tuple(&mut self, schema: &Merged<'a>, naming: &Naming) -> (Kind, Rules) {
@@ -48,7 +48,7 @@ impl<'a> Lowering<'a> {
         let is_closed = rest.iter().any(|schema| *schema.value == false)
             || bounds("maxItems").any(|most| most <= count as f64);
         let rest = (!is_closed).then(|| self.inside(&rest, &naming.inner("Item", "[]")));
-        let mut rules = schema.rules(self.index, &["additionalItems", "items", "prefixItems"]);
+        let mut rules = schema.rules(self.index(), &["additionalItems", "items", "prefixItems"]);
         // The fields say as much.
         let is_said =
             |bound: &serde_json::Value| bound.as_f64().is_some_and(|it| it <= count as f64);

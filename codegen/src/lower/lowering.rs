@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::merged::Merged;
 use super::node::{Node, RUST_NAME};
-use super::refs::{Index, Naming};
+use super::refs::{Definition, Index, Naming};
 use super::validate;
 use crate::error::Faults;
 use crate::model::{Choice, Contract, Form, Kind, Place, Rules, Shape, TypeDef};
@@ -35,9 +35,9 @@ pub(super) struct Group<'a> {
 type Pending<'a> = (Naming, Node<'a>, Job<'a>);
 
 pub(super) struct Lowering<'a> {
-    pub(super) index: &'a Index<'a>,
-    pub(super) contract: Contract,
-    pub(super) faults: Faults,
+    index: &'a Index<'a>,
+    contract: Contract,
+    faults: Faults,
     validated: BTreeSet<Place>,
     /// Where each Rust type name comes from.
     claimed: BTreeMap<String, Place>,
@@ -76,6 +76,33 @@ impl<'a> Lowering<'a> {
             lowering.note_clash(wanted, &definition.naming.rust, &definition.node.place, RUST_NAME);
         }
         lowering
+    }
+
+    /// The types and notes, and the faults.
+    pub(super) fn finish(self) -> (Contract, Faults) {
+        (self.contract, self.faults)
+    }
+
+    pub(super) fn index(&self) -> &'a Index<'a> {
+        self.index
+    }
+
+    pub(super) fn faults(&mut self) -> &mut Faults {
+        &mut self.faults
+    }
+
+    /// What a ref to the definition of this Rust name stands for, once that is known.
+    pub(super) fn definition_of(&self, rust: &str) -> Option<&Shape> {
+        self.contract.definitions.get(rust)
+    }
+
+    /// A definition that has no type of its own becomes an alias.
+    pub(super) fn set_definition(&mut self, definition: &Definition<'a>, shape: &Shape) {
+        let Definition { naming, node } = definition;
+        if shape.name() != Some(&naming.rust) {
+            self.define(naming.clone(), node, Kind::Alias(shape.clone()), Rules::new());
+        }
+        self.contract.definitions.insert(naming.rust.clone(), shape.clone());
     }
 
     /// Notes the faults of the schema at `node`, and of all that it refers to.

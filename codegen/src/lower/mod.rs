@@ -18,6 +18,7 @@ mod tags;
 mod unions;
 mod validate;
 
+use self::catalog::Catalog;
 pub(crate) use self::cycles::break_cycles;
 pub(crate) use self::excerpt::excerpt;
 use self::lowering::{Job, Lowering};
@@ -34,9 +35,7 @@ pub(crate) fn lower(sources: &Sources) -> Result<Contract> {
         lowering.validate(&definition.node);
         lowering.definition(definition);
     }
-    if let Some(root) = index.root(&sources.catalog) {
-        lowering.catalog(root);
-    }
+    let catalog = index.root(&sources.catalog).map(|root| Catalog::read(&mut lowering, root));
     // A queue, not recursion: types may refer to each other in chains of any length.
     while let Some((naming, node, job)) = lowering.next_job() {
         let (kind, rules) = match job {
@@ -49,7 +48,9 @@ pub(crate) fn lower(sources: &Sources) -> Result<Contract> {
         };
         lowering.define(naming, &node, kind, rules);
     }
-    let Lowering { mut contract, mut faults, .. } = lowering;
+    let Contract { version, methods, errors, .. } = catalog.unwrap_or_default();
+    let (types, mut faults) = lowering.finish();
+    let mut contract = Contract { version, methods, errors, ..types };
     crate::capabilities::check(&contract, &mut faults);
     faults.finish()?;
     break_cycles(&mut contract);

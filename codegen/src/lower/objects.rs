@@ -42,19 +42,19 @@ impl<'a> Lowering<'a> {
             return self.enqueue(naming, schema.head(), Job::Object(schema.clone()));
         }
         let (mut others, mut used) = (schema.all(OTHERS), OTHERS);
-        let facts = others.first().map_or(Value::Bool(true), |it| canonical(self.index, it));
-        if schema.head().map(PATTERNS).iter().any(|(_, it)| canonical(self.index, it) != facts) {
+        let facts = others.first().map_or(Value::Bool(true), |it| canonical(self.index(), it));
+        if schema.head().map(PATTERNS).iter().any(|(_, it)| canonical(self.index(), it) != facts) {
             let note = "the values stay JSON, since their type depends on a pattern; \
                         `additionalProperties: false` gives them that of a lone pattern";
             self.note(&schema.head().place, note.to_owned());
             (others, used) = (Vec::new(), "");
         }
         let values = self.inside(&others, &naming.inner("Value", "{}"));
-        under(Shape::plain(Form::Map(Box::new(values))), schema.rules(self.index, &[used]))
+        under(Shape::plain(Form::Map(Box::new(values))), schema.rules(self.index(), &[used]))
     }
 
     pub(super) fn object(&mut self, schema: &Merged<'a>, naming: &Naming) -> (Kind, Rules) {
-        let mut members = self.members(schema.declarations(self.index), naming);
+        let mut members = self.members(schema.declarations(self.index()), naming);
         let mut used = vec!["properties", "required"];
         if let Some(entries) = self.entries(schema, &members, naming) {
             members.insert(format!("{}*", entries.gathers.as_deref().unwrap_or("")), entries);
@@ -63,7 +63,7 @@ impl<'a> Lowering<'a> {
             let note = "these members stay JSON, since only a pattern tells them from others";
             self.note(&patterns.place, note.to_owned());
         }
-        (Kind::Object(members), schema.rules(self.index, &used))
+        (Kind::Object(members), schema.rules(self.index(), &used))
     }
 
     /// The field for the members that a lone pattern describes, if they can be told without it.

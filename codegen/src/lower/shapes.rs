@@ -8,7 +8,7 @@ use super::node::{ENUM_NAMES, Node};
 use super::refs::{Definition, Naming};
 use super::rules::{combine, make_bounds_inclusive, rules};
 use crate::load::MAX_DEPTH;
-use crate::model::{Choice, Form, Kind, Rules, Shape};
+use crate::model::{Choice, Form, Rules, Shape};
 
 /// Without a `type`, these describe values that no Rust type stands for.
 const HAS_NO_FORM: [&str; 9] = [
@@ -28,12 +28,12 @@ impl<'a> Lowering<'a> {
     pub(super) fn definition(&mut self, definition: &Definition<'a>) -> Shape {
         let Definition { naming, node } = definition;
         let origin = Some(naming.rust.clone()).filter(|_| !naming.inline);
-        if let Some(shape) = origin.as_ref().and_then(|name| self.contract.definitions.get(name)) {
+        if let Some(shape) = origin.as_ref().and_then(|name| self.definition_of(name)) {
             return Shape { origin, ..shape.clone() };
         }
         let too_deep = |this: &mut Self| {
             let problem = format!("refs and lists nest over the limit of {MAX_DEPTH}");
-            this.faults.add(node.place.error(problem, "refer to the last definition directly"));
+            this.faults().add(node.place.error(problem, "refer to the last definition directly"));
             Shape::plain(Form::Any)
         };
         if self.depth() > 2 * MAX_DEPTH {
@@ -44,7 +44,7 @@ impl<'a> Lowering<'a> {
             Ok(shape) => shape,
             Err(Cycle::ThroughAContainer) => return self.recursive(node),
             Err(Cycle::Directly) => {
-                self.faults.add(node.place.error(
+                self.faults().add(node.place.error(
                     format!("`{}` is defined by itself alone", naming.label),
                     "let the cycle pass through a member of an object",
                 ));
@@ -54,10 +54,7 @@ impl<'a> Lowering<'a> {
         if naming.inline {
             return shape;
         }
-        if shape.name() != Some(&naming.rust) {
-            self.define(naming.clone(), node, Kind::Alias(shape.clone()), Rules::new());
-        }
-        self.contract.definitions.insert(naming.rust.clone(), shape.clone());
+        self.set_definition(definition, &shape);
         Shape { origin, ..shape }
     }
 
@@ -75,8 +72,8 @@ impl<'a> Lowering<'a> {
         let only_narrows = !extends(node) && node.union_keys().is_empty();
         match (node.get("$ref"), &forms[..]) {
             (Some(reference), []) if only_narrows && !node.has("const") => {
-                let Some(target) = self.index.definition(&reference) else {
-                    let schema = Merged::of(self.index, node, &[]);
+                let Some(target) = self.index().definition(&reference) else {
+                    let schema = Merged::of(self.index(), node, &[]);
                     return self.kept_whole(&schema, "it is a schema itself");
                 };
                 let shape = self.definition(&target);
@@ -87,7 +84,7 @@ impl<'a> Lowering<'a> {
                 self.narrowed(shape, node, &["allOf"])
             }
             (reference, _) => {
-                let schema = Merged::of(self.index, node, &[]);
+                let schema = Merged::of(self.index(), node, &[]);
                 // An object under further conditions gets a type of its own.
                 let is_an_object = !schema.is_a_union() && schema.kind() == Some("object");
                 let passes_on = only_narrows && !is_an_object && !conditions.iter().any(extends);
@@ -119,13 +116,13 @@ impl<'a> Lowering<'a> {
                 let shape = self.shape(only, naming);
                 conditions.iter().fold(shape, |shape, more| self.narrowed(shape, more, &[]))
             }
-            _ => self.merged(&Merged::of(self.index, first, more), &naming.copy_if(true)),
+            _ => self.merged(&Merged::of(self.index(), first, more), &naming.copy_if(true)),
         }
     }
 
     /// `shape` under the keywords that stand beside it in `node`.
     fn narrowed(&self, shape: Shape, node: &Node<'a>, used: &[&str]) -> Shape {
-        under(shape, rules(self.index, node, used))
+        under(shape, rules(self.index(), node, used))
     }
 
     pub(super) fn merged(&mut self, schema: &Merged<'a>, naming: &Naming) -> Shape {
@@ -135,7 +132,7 @@ impl<'a> Lowering<'a> {
         let Some(mut kinds) = schema.kinds() else {
             return match HAS_NO_FORM.iter().find(|key| schema.has(key)) {
                 Some(key) => self.kept_whole(schema, &format!("`{key}` has no Rust form")),
-                None => under(Shape::plain(Form::Any), schema.rules(self.index, &[])),
+                None => under(Shape::plain(Form::Any), schema.rules(self.index(), &[])),
             };
         };
         let nullable = kinds.len() > 1 && kinds.remove("null");
@@ -169,14 +166,14 @@ impl<'a> Lowering<'a> {
         });
         let form = match kind {
             _ if is_an_enum => {
-                let rules = schema.rules(self.index, &["enum"]);
+                let rules = schema.rules(self.index(), &["enum"]);
                 return self.enqueue(naming, schema.head(), Job::Enum(vec![schema.clone()], rules));
             }
             "object" => return self.struct_or_map(schema, naming),
             "array" => return self.list_or_tuple(schema, naming),
             _ => scalar(kind),
         };
-        under(Shape::plain(form), schema.rules(self.index, &[]))
+        under(Shape::plain(form), schema.rules(self.index(), &[]))
     }
 
     /// The shape of the items or values that all of `schemas` describe.

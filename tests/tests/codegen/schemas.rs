@@ -95,18 +95,28 @@ fn what_a_schema_allows_comes_back_whole_and_a_wrong_type_is_refused() {
     let user = new_crate("round-trips", SERDE);
     contract().write_to(user.path());
     assert_eq!(run(user.path(), "generate --contract . --out src/wire").0, 0);
-    let mut checks = String::new();
-    for (name, case) in cases() {
+    // The same values must come back once each member is retired, and so must its absence.
+    let (mut emptied, mut checks) = (contract(), String::new());
+    for (name, case) in cases().into_iter().filter(|(_, case)| !case.takes.is_empty()) {
+        emptied.0["cases"]["$defs"][&name] = json!({"type": "object"});
+        checks += &format!("check::<retired::types::{name}>(\"{{}}\", Some(\"\"));\n");
         let takes = case.takes.into_iter().map(|(value, word)| (value, Some(word)));
         for (value, word) in takes.chain(case.refuses.into_iter().map(|value| (value, None))) {
             let text = json!({"it": value}).to_string();
-            checks += &format!("check::<wire::types::{name}>({text:?}, {word:?});\n");
+            for module in ["wire", "retired"] {
+                checks += &format!("check::<{module}::types::{name}>({text:?}, {word:?});\n");
+            }
         }
     }
+    emptied.write_to(&user.path().join("new"));
+    let (code, text) = run(user.path(), "bump new --contract . --out src/retired");
+    assert_eq!(code, 0, "{text}");
     let program = project("tests/programs/round_trip.rs");
-    let main = format!(
-        "#![deny(warnings)] mod wire; include!({program:?}); fn main() {{ {checks} ambiguous(); }}"
-    );
-    fs::write(user.path().join("src/main.rs"), main).unwrap();
+    let head = format!("#![deny(warnings)] mod retired; mod wire; include!({program:?});");
+    fs::write(
+        user.path().join("src/main.rs"),
+        format!("{head} fn main() {{ {checks} ambiguous(); }}"),
+    )
+    .unwrap();
     assert_eq!(succeeds(cargo(user.path(), Path::new(""), "run")), "");
 }
