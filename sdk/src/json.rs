@@ -2,6 +2,9 @@
 
 use serde::Serialize;
 
+/// The members that a later release has stored in a record. They must survive its rewriting.
+pub(crate) type Unknown = std::collections::BTreeMap<String, serde_json::Value>;
+
 /// Generated types have string keys only, so this cannot fail.
 pub(crate) fn to_json(value: &impl Serialize) -> String {
     // Room for most events, which serde_json would reach in three steps.

@@ -25,6 +25,8 @@ pub(crate) struct Format {
     pub(crate) locking: &'static str,
     /// Run on a new file only, since it is a write, and the disk may be full.
     pub(crate) vacuum: &'static str,
+    /// A larger file is not checked through, which takes time in step with its size.
+    pub(crate) checked_bytes: i64,
 }
 
 pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
@@ -75,10 +77,14 @@ impl Format {
                 found.1
             )));
         }
-        let check = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *connection);
-        let verdict: String = check.await?;
-        if verdict != "ok" {
-            return Ok(Some(format!("it is damaged: {verdict}")));
+        let size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
+        let bytes: i64 = sqlx::query_scalar(size).fetch_one(&mut *connection).await?;
+        if bytes <= self.checked_bytes {
+            let check = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *connection);
+            let verdict: String = check.await?;
+            if verdict != "ok" {
+                return Ok(Some(format!("it is damaged: {verdict}")));
+            }
         }
         // The journal's limit is above its usual 4 MB, since syncing a file that grows costs double.
         let settings =

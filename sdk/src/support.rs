@@ -1,6 +1,7 @@
 //! Ids, params, time and locks, as both ends use them.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, SecondsFormat, Utc};
@@ -52,9 +53,27 @@ pub(crate) fn bounded(duration: Duration) -> Duration {
     duration.min(LONGEST_WAIT)
 }
 
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    DateTime::<Utc>::from(time).to_rfc3339_opts(SecondsFormat::Millis, true)
+}
+
 pub(crate) fn timestamp_in(delay: Duration) -> String {
-    DateTime::<Utc>::from(SystemTime::now() + bounded(delay))
-        .to_rfc3339_opts(SecondsFormat::Millis, true)
+    timestamp(SystemTime::now() + bounded(delay))
+}
+
+/// Since 1970, which is how a store has a time.
+pub(crate) fn micros(time: SystemTime) -> u64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+pub(crate) fn micros_now() -> u64 {
+    micros(SystemTime::now())
+}
+
+/// A damaged record can hold a time that no calendar has.
+pub(crate) fn from_micros(micros: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(1 << 57))
 }
 
 /// A setting without what pasting it, or reading it from a file, leaves around it.
@@ -70,6 +89,20 @@ pub(crate) fn time_until(timestamp: &str) -> Option<Duration> {
 
 pub(crate) fn millis(duration: Duration) -> i64 {
     duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+/// Clones count together.
+#[derive(Clone, Default)]
+pub(crate) struct Counter(Arc<AtomicU64>);
+
+impl Counter {
+    pub(crate) fn add_one(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// Waits that double up to a ceiling, each shortened at random by up to half.

@@ -2,6 +2,7 @@
 
 mod agent;
 mod network;
+mod post_office;
 mod postgres;
 mod raw_peer;
 mod store;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 pub use agent::{FnAgent, agent, capability};
 use bma_executor_sdk::harness::{Entry, Session, Update};
 pub use network::Network;
+pub use post_office::PostOffice;
 pub use postgres::Postgres;
 pub use raw_peer::{Platform, RawPeer};
 pub use store::{Fault, FaultyStore};
@@ -41,6 +43,8 @@ mod manual {
     struct Contract;
     #[doc = include_str!("../../docs/durability.md")]
     struct Durability;
+    #[doc = include_str!("../../docs/fleet.md")]
+    struct Fleet;
     #[doc = include_str!("../../docs/hosting.md")]
     struct Hosting;
 }

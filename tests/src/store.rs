@@ -1,13 +1,16 @@
 //! A store whose commits go wrong on demand.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bma_executor_sdk::harness::AgentPlatform;
 use bma_executor_sdk::harness::store::{
-    Commit, Committed, MemoryStore, Store, StoreError, Versioned,
+    Commit, Committed, Listed, MemoryStore, Relay, Store, StoreError, Versioned,
 };
 use tokio::sync::broadcast;
+
+use crate::PostOffice;
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -26,6 +29,8 @@ pub struct FaultyStore {
     plan: Arc<Plan>,
     /// Each commit's id, with the process that made it.
     notices: broadcast::Sender<(usize, Arc<str>)>,
+    post_office: Arc<PostOffice>,
+    fails_to_erase: Arc<AtomicBool>,
     process: usize,
     garbled_id: Option<&'static str>,
     dropped_member: Option<&'static str>,
@@ -38,6 +43,8 @@ impl FaultyStore {
             inner: MemoryStore::new(),
             plan: Arc::new(plan),
             notices,
+            post_office: Arc::default(),
+            fails_to_erase: Arc::default(),
             process: 0,
             garbled_id: None,
             dropped_member: None,
@@ -47,6 +54,14 @@ impl FaultyStore {
     /// The same data, as a harness in another process has it.
     pub fn in_process(&self, process: usize) -> Self {
         Self { process, ..self.clone() }
+    }
+
+    pub fn fail_to_erase(&self, fails: bool) {
+        self.fails_to_erase.store(fails, Ordering::Relaxed);
+    }
+
+    pub fn post_office(&self) -> &PostOffice {
+        &self.post_office
     }
 
     /// Loads this record as something that is no state.
@@ -119,6 +134,27 @@ impl Store for FaultyStore {
 
     async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {
         self.inner.list_open(holder).await
+    }
+
+    async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
+        self.inner.list(below, limit).await
+    }
+
+    fn can_erase(&self) -> bool {
+        true
+    }
+
+    async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
+        if self.fails_to_erase.load(Ordering::Relaxed) {
+            return Err(StoreError::unavailable("it cannot erase now"));
+        }
+        let has_more = self.inner.erase(id, version).await;
+        let _ = self.notices.send((self.process, id.into()));
+        has_more
+    }
+
+    async fn relay(&self, relay: &Relay) -> Result<(), StoreError> {
+        self.post_office.serve(self.process, relay).await
     }
 }
 

@@ -46,7 +46,11 @@ impl<'c> Field<'c> {
     /// `owner` is the struct's name.
     pub(super) fn declaration(&self, contract: &Contract, owner: &str) -> Declaration {
         let (docs, name, stored) = (self.docs(), &self.name, self.stored());
-        Declaration { docs: quote!(#docs), serde: self.serde(contract, owner), field: quote!(pub #name: #stored) }
+        Declaration {
+            docs: quote!(#docs),
+            serde: self.serde(contract, owner),
+            field: quote!(pub #name: #stored),
+        }
     }
 
     /// Whether the field holds a value, rather than an `Option` of one.

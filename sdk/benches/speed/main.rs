@@ -2,7 +2,9 @@
 //! the measures by name. docs/speed.md has the method. Memory is read from Linux's `/proc`.
 
 mod bare;
+mod catalog;
 mod disk;
+mod fleet;
 mod footprint;
 mod history;
 mod ours;
@@ -23,14 +25,18 @@ fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
     values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
 }
 
+fn is_wanted(rows: &[(&str, &str)]) -> bool {
+    let wanted = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
+    rows.iter().any(|(name, _)| name.contains(&wanted))
+}
+
 /// Runs both in turn, round after round, and prints the medians of each of their figures.
 fn compare<const N: usize>(
     rows: [(&str, &str); N],
     ours: impl Fn() -> Result<[f64; N]>,
     baseline: impl Fn() -> Result<[f64; N]>,
 ) -> Result<()> {
-    let wanted = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    if !rows.iter().any(|(name, _)| name.contains(&wanted)) {
+    if !is_wanted(&rows) {
         return Ok(());
     }
     let rounds = (0..ROUNDS).map(|_| Ok((ours()?, baseline()?))).collect::<Result<Vec<_>>>()?;
@@ -53,6 +59,35 @@ fn with_cost(count: usize, rate: impl Fn(usize) -> Result<f64>) -> Result<[f64; 
     };
     let before = spent()?;
     Ok([rate(count)?, (spent()? - before) / count as f64])
+}
+
+fn on_postgres(url: &str) -> Result<()> {
+    compare(
+        [("Events/s to the PostgreSQL store", "8 or more")],
+        || disk::postgres_store(url),
+        || disk::postgres_baseline(url),
+    )?;
+    compare(
+        [
+            ("Relayed send against a local one, µs", "2 or less"),
+            ("Streamed events/s to another process against the same", "0.8 or more"),
+        ],
+        || fleet::send_and_stream(url, fleet::Caller::IsElsewhere),
+        || fleet::send_and_stream(url, fleet::Caller::HoldsTheSocket),
+    )?;
+    many_sessions("PostgreSQL", Some(url))
+}
+
+fn many_sessions(store: &str, url: Option<&str>) -> Result<()> {
+    let names = ["A page of the list", "A placement", "A delete"];
+    let names =
+        names.map(|name| format!("{name} in {store}, µs, with 100,000 sessions against 10,000"));
+    let rows = names.each_ref().map(|name| (name.as_str(), "1.5 or less"));
+    if !is_wanted(&rows) {
+        return Ok(());
+    }
+    let (many, few) = (catalog::Filled::new(url, 100_000)?, catalog::Filled::new(url, 10_000)?);
+    compare(rows, || many.times(), || few.times())
 }
 
 fn main() -> Result<()> {
@@ -97,12 +132,9 @@ fn main() -> Result<()> {
         disk::sqlite_store,
         disk::sqlite_baseline,
     )?;
+    many_sessions("SQLite", None)?;
     match std::env::var("BMA_BENCH_POSTGRES") {
-        Ok(url) => compare(
-            [("Events/s to the PostgreSQL store", "8 or more")],
-            || disk::postgres_store(&url),
-            || disk::postgres_baseline(&url),
-        )?,
+        Ok(url) => on_postgres(&url)?,
         Err(_) => {
             eprintln!("left out PostgreSQL: set BMA_BENCH_POSTGRES to a scratch database's URL")
         }

@@ -54,7 +54,10 @@ pub(crate) fn client(url: &str, token: &str, agent: impl AgentHandler) -> Client
     Client::direct(url, token).proxy(None).serve_agent(agent, AgentCapability::new(true))
 }
 
-fn serve(platform: impl AgentPlatform, listener: std::net::TcpListener) -> Result<Harness> {
+pub(crate) fn serve(
+    platform: impl AgentPlatform,
+    listener: std::net::TcpListener,
+) -> Result<Harness> {
     let harness = Harness::builder(platform).token("token", "e").build()?;
     harness.serve(TcpListener::from_std(listener)?)?;
     Ok(harness)

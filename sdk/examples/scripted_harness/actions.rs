@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use bma_executor_sdk::harness::{Harness, UserMessage};
+use bma_executor_sdk::harness::{Harness, Subscription, Update, UserMessage};
 use bma_executor_sdk::protocol::types::InteractionScope;
 use bma_executor_sdk::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::platform::print;
+
 #[derive(Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
 pub(crate) enum Action {
-    /// Without `executor`, it goes to the session's owner.
+    /// Without `executor`, the pool chooses.
     Send {
         text: String,
         input_id: Option<String>,
@@ -22,6 +24,21 @@ pub(crate) enum Action {
     },
     Cancel,
     Close,
+    Abandon,
+    Delete,
+    /// Prints each update from then on.
+    Subscribe {
+        from: u64,
+    },
+    Read {
+        from: u64,
+        limit: usize,
+    },
+    /// The ids, most recently active first.
+    Sessions,
+    Drain {
+        executor: String,
+    },
 }
 
 pub(crate) async fn run(
@@ -32,7 +49,7 @@ pub(crate) async fn run(
 ) -> Result<Value> {
     let session = match executor {
         Some(id) => harness.executor(id).session(session_id),
-        None => harness.session(session_id),
+        None => harness.pool().session(session_id),
     };
     match serde_json::from_str(line).map_err(|error| Error::new(ErrorKind::Invalid, error))? {
         Action::Send { text, input_id, metadata } => {
@@ -41,7 +58,7 @@ pub(crate) async fn run(
                 .send(metadata.into_iter().fold(message, UserMessage::with_metadata))
                 .await?;
             Ok(
-                json!({"turn_id": sent.turn_id, "executor": executor, "started_turn": sent.started_turn,
+                json!({"turn_id": sent.turn_id, "executor": sent.executor_id, "started_turn": sent.started_turn,
                 "lost_context": sent.lost_context, "rebuilt_context": sent.rebuilt_context}),
             )
         }
@@ -50,5 +67,36 @@ pub(crate) async fn run(
         }
         Action::Cancel => session.cancel().await.map(Value::from),
         Action::Close => session.close("closed").await.map(Value::from),
+        Action::Abandon => session.abandon().await.map(Value::from),
+        Action::Delete => session.delete().await.map(Value::from),
+        Action::Subscribe { from } => {
+            tokio::spawn(print_updates(session_id.to_owned(), session.subscribe(from)));
+            Ok(Value::Null)
+        }
+        Action::Read { from, limit } => Ok(json!(session.read(from, limit).await?)),
+        Action::Sessions => {
+            let (mut page, mut ids) = (harness.sessions(None, 100).await?, Vec::new());
+            loop {
+                ids.extend(page.sessions.into_iter().map(|session| session.id));
+                let Some(next) = page.next else { return Ok(json!(ids)) };
+                page = harness.sessions(Some(&next), 100).await?;
+            }
+        }
+        Action::Drain { executor } => {
+            harness.executor(&executor).drain("drain").await.map(|_| Value::Null)
+        }
+    }
+}
+
+async fn print_updates(session: String, mut updates: Subscription) {
+    while let Some(update) = updates.next().await {
+        let update = match update {
+            Update::Stored(entry) => {
+                json!({"session": session, "position": entry.position, "entry": entry})
+            }
+            Update::Delta(delta) => json!({"session": session, "delta": *delta}),
+            _ => continue,
+        };
+        print(&json!({"update": update}));
     }
 }

@@ -50,7 +50,10 @@ struct Options {
 struct Command {
     id: Value,
     executor: Option<String>,
-    session: Option<String>,
+    #[serde(default)]
+    session: String,
+    #[serde(rename = "do")]
+    action: Option<String>,
 }
 
 async fn call(executor: &Executor, line: &str) -> bma_executor_sdk::Result<Value> {
@@ -78,7 +81,7 @@ async fn call(executor: &Executor, line: &str) -> bma_executor_sdk::Result<Value
 
 async fn serve_line(harness: Harness, line: String) {
     let (id, executor) = match serde_json::from_str(&line) {
-        Ok(Command { id, executor, session: Some(session) }) => {
+        Ok(Command { id, executor, session, action: Some(_) }) => {
             return match actions::run(&harness, executor.as_deref(), &session, &line).await {
                 Ok(result) => print(&json!({"id": id, "result": result})),
                 Err(error) => print(&json!({"id": id, "error": {"code": error.code(),
@@ -86,7 +89,7 @@ async fn serve_line(harness: Harness, line: String) {
             };
         }
         Ok(Command { id, executor: Some(executor), .. }) => (id, executor),
-        _ => return eprintln!("a line must be a JSON object with id, and executor or session"),
+        _ => return eprintln!("a line must be a JSON object with id, and executor or do"),
     };
     match call(&harness.executor(&executor), &line).await {
         Ok(result) => print(&json!({"id": id, "result": result})),

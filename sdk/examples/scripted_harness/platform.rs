@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bma_executor_sdk::BlockText;
-use bma_executor_sdk::harness::store::{Commit, Committed, Store, StoreError, Versioned};
+use bma_executor_sdk::harness::store::{
+    Commit, Committed, Listed, Relay, Store, StoreError, Versioned,
+};
 use bma_executor_sdk::harness::{AgentPlatform, Entry, Executor, Record, StoredEvent};
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentEvent, InteractionCancelParams, InteractionRequestParams,
@@ -129,5 +131,21 @@ impl<S: Store> Store for Moody<S> {
 
     async fn watch(&self, changed: impl Fn(Option<&str>) + Send + Sync) {
         self.inner.watch(changed).await;
+    }
+
+    async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
+        self.inner.list(below, limit).await
+    }
+
+    fn can_erase(&self) -> bool {
+        self.inner.can_erase()
+    }
+
+    async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
+        self.inner.erase(id, version).await
+    }
+
+    async fn relay(&self, relay: &Relay) -> Result<(), StoreError> {
+        self.inner.relay(relay).await
     }
 }

@@ -1,11 +1,12 @@
 //! Calls to one executor.
 
+use super::cluster::letters::Manner;
 use super::cluster::remote::{Remote, require_fresh};
-use super::session::Session;
+use super::session::handle::Session;
+use super::session::sending::Destination;
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::{Error, Result};
-use crate::protocol::capability::Capability;
 use crate::protocol::methods::{self as m, Direction, ExecutorServes, Method};
 use crate::protocol::stubs::Transport;
 use crate::protocol::types::{
@@ -13,11 +14,11 @@ use crate::protocol::types::{
     ExecutorDrainResult, ExecutorInfo, InteractionResponseParams, SessionCloseParams,
     TurnCancelParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
-use crate::rpc::{check_direction, close};
+use crate::rpc::check_direction;
 use crate::support::debug_as;
 
-/// An executor, by its id, on whichever connection it has to this process. Dropping it does
-/// nothing.
+/// An executor, by its id, on whichever connection it has to any process that shares the store.
+/// Dropping it does nothing.
 ///
 /// Each call is one attempt. Besides what it names, it can fail with [`ErrorKind::Offline`] at
 /// once, [`ErrorKind::OutcomeUnknown`] (repeat it with the same ids), [`ErrorKind::Storage`]
@@ -43,37 +44,47 @@ impl Executor {
         self.0.id()
     }
 
-    /// Whether this process holds a registered connection of it.
+    /// Whether it is registered, with any process.
     #[must_use]
     pub fn is_connected(&self) -> bool {
-        self.0.connection().is_some()
+        self.0.presence().is_some()
     }
 
     /// Its name, system and version, while it is connected.
     #[must_use]
     pub fn info(&self) -> Option<ExecutorInfo> {
-        self.0.connection()?.info().cloned()
+        Some((*self.0.presence()?.info).clone())
     }
 
     /// What it declares, while it is connected.
     #[must_use]
     pub fn capabilities(&self) -> Option<Capabilities> {
-        Some(self.0.connection()?.capabilities().clone())
+        Some((*self.0.presence()?.capabilities).clone())
     }
 
     /// Its agent, if it is connected and can be sent turns.
     #[must_use]
     pub fn agent_capability(&self) -> Option<AgentCapability> {
-        let connection = self.0.connection()?;
-        let capabilities = connection.capabilities();
-        let is_usable = m::TurnStart::INFO.exists_in(connection.protocol())
-            && Capability::AGENT.is_granted_by(&capabilities);
-        capabilities.agent.as_deref().filter(|_| is_usable).cloned()
+        self.0.presence()?.agent().cloned()
+    }
+
+    /// Whether its connection has been asked to [drain](Self::drain).
+    #[must_use]
+    pub fn is_draining(&self) -> bool {
+        self.0.presence().is_some_and(|presence| presence.is_draining)
+    }
+
+    /// How many sessions have a turn open on it.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn load(&self) -> Result<usize> {
+        Ok(self.0.members().leases().open_sessions(self.id()).await?.len())
     }
 
     /// A session whose turns start on this executor.
     pub fn session(&self, session_id: &str) -> Session {
-        Session::new(self.0.members(), session_id, Some(self.0.clone()))
+        Session::new(self.0.members(), session_id, Destination::Executor(self.0.clone()))
     }
 
     /// Starts a turn, which makes the session this executor's. Only its idle event ends the turn.
@@ -84,7 +95,7 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::Refused`] with a conflict while another executor has a turn open in the session.
     pub async fn start_turn(&self, params: TurnStartParams) -> Result<TurnStartResult> {
-        self.0.start(params, false).await
+        self.0.start(&params, Manner::Plain).await
     }
 
     /// Adds input to a running turn.
@@ -92,7 +103,7 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::TurnOver`] if the input belongs in a new turn.
     pub async fn send_turn_input(&self, params: TurnInputParams) -> Result<()> {
-        self.0.steer(params).await
+        self.0.steer(&params).await
     }
 
     /// Cancels a turn, and says whether it was running.
@@ -142,7 +153,7 @@ impl Executor {
     /// Closes its connection as drained. The executor then reconnects, perhaps to another process,
     /// and its turns go on.
     pub fn disconnect(&self) {
-        self.0.connection().inspect(|it| it.peer().close(close::DRAINED, "drained"));
+        self.0.disconnect();
     }
 
     /// Sends any method, and gives the executor's result as it came. The agent methods are recorded
@@ -151,7 +162,7 @@ impl Executor {
     /// # Errors
     /// Those of [every call](Self).
     pub async fn call<M: ExecutorServes>(&self, params: M::Params) -> Result<M::Result> {
-        self.0.call::<M>(params).await
+        self.0.call::<M>(&params, Manner::Plain).await
     }
 }
 
@@ -161,7 +172,7 @@ impl Transport for Executor {
 
     async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
         check_direction::<M>(Direction::ToExecutor)?;
-        self.0.call::<M>(params).await
+        self.0.call::<M>(&params, Manner::Plain).await
     }
 }
 

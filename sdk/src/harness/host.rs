@@ -1,21 +1,27 @@
 //! A harness, and its settings.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, ToSocketAddrs};
 
 use super::cluster::members::{Members, Settings};
+use super::cluster::placement::Placement;
+use super::cluster::relay;
 use super::cluster::remote::Remote;
 use super::executor::Executor;
 use super::log::logs::Logs;
 use super::log::storage::{DynStore, Storage};
 use super::platform::{AgentPlatform, Hooks};
+use super::pool::Pool;
 use super::serve::gate::{Authenticator, Gate, Identity};
 use super::serve::routes::{self, Routes};
 use super::serve::server::Server;
-use super::session::Session;
+use super::session::catalog::{self, SessionPage};
+use super::session::handle::Session;
+use super::session::sending::Destination;
+use super::stats::{self, Stats};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{BoxStream, Link};
 use crate::protocol::methods::HarnessServes;
@@ -27,7 +33,7 @@ use crate::support::{bounded, debug_as, is_valid_id, trimmed};
 /// stop what it serves; [`shutdown`](Self::shutdown) does.
 #[derive(Clone)]
 #[must_use]
-pub struct Harness(Arc<Server>);
+pub struct Harness(Arc<Server>, Placement);
 
 /// The settings of a [`Harness`].
 #[must_use]
@@ -74,13 +80,13 @@ impl Harness {
         Executor::new(Remote::new(self.0.members(), executor_id))
     }
 
-    /// The executors that are connected to this process, sorted by id.
+    /// The executors that are connected to any process that shares the store, sorted by id.
     #[must_use]
     pub fn executors(&self) -> Vec<Executor> {
-        self.0.members().all().iter().map(|it| self.executor(it.executor_id())).collect()
+        self.0.members().ids().iter().map(|id| self.executor(id)).collect()
     }
 
-    /// Waits until the executor is connected to this process. Cancel safe.
+    /// Waits until the executor is connected, to any process. Cancel safe.
     ///
     /// # Errors
     /// [`ErrorKind::Stopped`] when the harness shuts down.
@@ -89,9 +95,38 @@ impl Harness {
     }
 
     /// A session whose turns start on the executor that it last ran on. For a new one, or to move
-    /// one, use [`Executor::session`].
+    /// one, use [`Executor::session`] or [`Pool::session`].
     pub fn session(&self, session_id: &str) -> Session {
-        Session::new(self.0.members(), session_id, None)
+        Session::new(self.0.members(), session_id, Destination::Owner)
+    }
+
+    /// All the connected agents, for sessions that place themselves.
+    pub fn pool(&self) -> Pool {
+        Pool::new(self.0.members(), self.1.clone())
+    }
+
+    /// Up to `limit` sessions, the most recently active first. `after` is the `next` of the page
+    /// before. A session that becomes active meanwhile moves to the first page. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`]. [`ErrorKind::Invalid`] if the store cannot list, `after` is not from
+    /// a page, or `limit` is not from 1 to 1,000.
+    pub async fn sessions(&self, after: Option<&str>, limit: usize) -> Result<SessionPage> {
+        catalog::list(self.0.members(), after, limit).await
+    }
+
+    /// [Deletes](Session::delete) each session that has no open turn and was last active before
+    /// this time, a few at once, and says how many. A dropped call has deleted some of them.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`], or [`ErrorKind::Invalid`] if the store cannot list and delete.
+    pub async fn prune(&self, idle_since: SystemTime) -> Result<u64> {
+        catalog::prune(self.0.members(), idle_since).await
+    }
+
+    /// What it has counted. Cancel safe.
+    pub async fn stats(&self) -> Stats {
+        stats::gather(self.0.members()).await
     }
 
     /// Binds a TCP address, serves it until [`Self::shutdown`], and gives the `ws://` URL to dial.
@@ -271,7 +306,11 @@ impl HarnessBuilder {
     fn finish(self) -> Harness {
         let storage = Storage::new(self.store, self.settings.request_timeout);
         let members = Members::new(Logs::new(storage, self.hooks.clone()), self.settings);
-        Harness(Server::new(members, self.gate, self.hooks, self.routes).into())
+        relay::start(&members);
+        Harness(
+            Server::new(members, self.gate, self.hooks, self.routes).into(),
+            Placement::default(),
+        )
     }
 }
 

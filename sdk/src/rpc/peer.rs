@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
+use serde_json::value::RawValue;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -15,9 +16,9 @@ use super::flight::{Flight, Lane};
 use super::frame;
 use crate::error::{Error, ErrorKind, Result};
 use crate::json::WriteJson;
-use crate::protocol::methods::{Kind, Method};
+use crate::protocol::methods::{Kind, Method, MethodInfo};
 use crate::protocol::types::JsonRpcErrorCode as Code;
-use crate::support::{decode, lock};
+use crate::support::{Counter, decode, lock};
 
 /// Behind this much that is unwritten, a notification that may be dropped is.
 const MAX_BACKLOG_BYTES: usize = 4 << 20;
@@ -92,6 +93,7 @@ pub(crate) struct Peer {
     loads: [Load; 2],
     queues: Mutex<Queues>,
     on_close: CancellationToken,
+    refusals: OnceLock<Counter>,
 }
 
 impl Peer {
@@ -110,11 +112,16 @@ impl Peer {
             loads: Default::default(),
             queues,
             on_close: Default::default(),
+            refusals: OnceLock::new(),
         })
     }
 
     pub(super) fn id_prefix(&self) -> &'static str {
         self.id_prefix
+    }
+
+    pub(crate) fn count_refusals_in(&self, counter: &Counter) {
+        self.refusals.get_or_init(|| counter.clone());
     }
 
     pub(crate) fn set_places(&self, places: usize) {
@@ -172,13 +179,38 @@ impl Peer {
         lane: Lane,
         on_answer: impl FnOnce(Result<M::Result>) + Send + 'static,
     ) {
-        let on_answer = move |answer: Result<&str, Failure>| {
-            on_answer(answer.map_err(Error::from).and_then(read_result::<M>));
-        };
-        if M::INFO.kind != Kind::Request {
-            on_answer(self.try_notify::<M>(params).then_some("null").ok_or(Failure::NotSent));
+        self.send(M::INFO, params, lane, move |answer| {
+            on_answer(answer.and_then(read_result::<M>))
+        });
+    }
+
+    /// As [`Self::call`], for a method that is known by its name alone.
+    pub(crate) fn call_raw(
+        &self,
+        method: &MethodInfo,
+        params: &RawValue,
+    ) -> impl Future<Output = Result<Box<RawValue>>> + use<> {
+        let (sender, answer) = oneshot::channel();
+        self.send(method, &params, Lane::Call, move |answer| {
+            drop(sender.send(answer.and_then(decode)))
+        });
+        async { answer.await.unwrap_or_else(|_| Err(Failure::NotSent.into())) }
+    }
+
+    fn send(
+        &self,
+        method: &MethodInfo,
+        params: &impl serde::Serialize,
+        lane: Lane,
+        on_answer: impl FnOnce(Result<&str>) + Send + 'static,
+    ) {
+        let on_answer = move |answer: Result<&str, Failure>| on_answer(answer.map_err(Error::from));
+        if method.kind != Kind::Request {
+            let is_sent =
+                self.has_room() && self.send_one_way(frame::notification(method.name, params));
+            on_answer(is_sent.then_some("null").ok_or(Failure::NotSent));
         } else if let Err((unsent, why)) =
-            self.request((M::NAME, lane), params, 0, Box::new(on_answer))
+            self.request((method.name, lane), params, 0, Box::new(on_answer))
         {
             unsent(Err(why));
         }
@@ -191,8 +223,11 @@ impl Peer {
 
     /// As [`Self::notify`], but it drops the notification if the connection is far behind.
     pub(crate) fn try_notify<M: Method>(&self, params: &M::Params) -> bool {
-        let has_room = lock(&self.queues).one_way_bytes <= MAX_BACKLOG_BYTES;
-        has_room && self.notify::<M>(params)
+        self.has_room() && self.notify::<M>(params)
+    }
+
+    fn has_room(&self) -> bool {
+        lock(&self.queues).one_way_bytes <= MAX_BACKLOG_BYTES
     }
 
     pub(super) fn send_one_way(&self, frame: Vec<u8>) -> bool {
@@ -310,7 +345,7 @@ fn wake(mut queues: MutexGuard<'_, Queues>) {
     driver.into_iter().for_each(Waker::wake);
 }
 
-fn read_result<M: Method>(result: &str) -> Result<M::Result> {
+pub(crate) fn read_result<M: Method>(result: &str) -> Result<M::Result> {
     decode(result).map_err(|error| {
         let cause = error.rpc_error().map_or("", |error| &error.message);
         Error::new(ErrorKind::Protocol, format!("the result of {} is malformed: {cause}", M::NAME))
@@ -372,6 +407,7 @@ impl Reply {
         {
             tracing::warn!(%error, "a notification was dropped");
         }
+        self.peer.refusals.get().inspect(|refusals| refusals.add_one());
         let frame = self.id.take().map(|id| frame::error(&id, &error.to_rpc()));
         self.finish(frame);
     }

@@ -21,8 +21,15 @@ fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
 
 /// Each store's fixture holds a closed conversation, and a turn that waits for an approval.
 pub(crate) async fn check_fixture_store(platform: impl AgentPlatform) {
-    let session = Harness::new(platform).session("s");
+    let harness = Harness::new(platform);
+    let (session, listed) =
+        (harness.session("s"), harness.sessions(None, 9).await.unwrap().sessions);
+    assert_eq!(
+        (listed.len(), listed[0].has_open_turn, listed[0].owner.as_deref()),
+        (1, true, Some("fixture"))
+    );
     let log = log_of(&session).await;
+    assert_eq!((listed[0].created_at, log[0].stored_at), (None, None));
     assert_eq!(log.len(), 22);
     assert!(!log.iter().any(|entry| matches!(entry.record, Record::Unreadable { .. })));
     assert_eq!(log.iter().find_map(message).unwrap(), "é\0😀");
@@ -95,7 +102,7 @@ async fn files_are_private_and_hold_no_credential() -> Result<()> {
     Ok(())
 }
 
-async fn alter(path: &Path, sql: &'static str) {
+pub(crate) async fn alter(path: &Path, sql: &'static str) {
     let options = sqlx::sqlite::SqliteConnectOptions::new().filename(path).create_if_missing(true);
     let mut connection = options.connect().await.unwrap();
     sqlx::raw_sql(sql).execute(&mut connection).await.unwrap();

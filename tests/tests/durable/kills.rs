@@ -109,7 +109,7 @@ async fn kill_harnesses() -> Result<()> {
             Ok(())
         }
     });
-    let (client, url) = roaming_client("ws://127.0.0.1:0");
+    let (client, url) = roaming_client("ws://127.0.0.1:0", "token");
     let handle = client.handle();
     tokio::spawn(client.event_window(4).serve_agent(counter, capability()).run());
     let mut random = fastrand::Rng::with_seed(7);

@@ -1,12 +1,15 @@
 //! What survives a crash: real files, real processes and a real database server.
 
 mod conversation;
+mod deleting;
 mod formats;
 mod kills;
 mod postgres;
 mod postgres_links;
+mod postgres_relay;
 mod postgres_tls;
 mod process;
+mod server;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Several harness processes on one PostgreSQL.
 
-use bma_executor_sdk::harness::store::{PostgresStore, check_conformance};
-use bma_executor_sdk::harness::{Entry, Harness, Subscription};
+use bma_executor_sdk::harness::store::{PostgresStore, Store, check_conformance};
+use bma_executor_sdk::harness::{Entry, Harness, Subscription, UserMessage};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{Postgres, agent, capability, log_of, project};
 
@@ -38,7 +38,11 @@ async fn format_1_opens_and_newer_or_foreign_tables_are_refused() -> Result<()> 
     let dump = std::fs::read_to_string(project("tests/fixtures/store-1.postgres.sql")).unwrap();
     execute(&server, &dump).await;
     check_fixture_store(PostgresStore::connect(&server.url()).await?).await;
-    execute(&server, "UPDATE bma_format SET version = 99").await;
+    // A process of format 1 that still runs writes four columns, and its session counts as active.
+    let older = execute(&server, "INSERT INTO bma_states SELECT 'session:t', 1, NULL, '{}'").await;
+    let listed = PostgresStore::connect(&server.url()).await?.list((u64::MAX, ""), 9).await?;
+    assert_eq!(listed.iter().map(|it| &it.id).collect::<Vec<_>>(), ["session:t", "session:s"]);
+    older.batch_execute("UPDATE bma_format SET version = 99").await.unwrap();
     assert!(refusal().await.contains("format 99 is newer"));
     Ok(())
 }
@@ -72,7 +76,7 @@ async fn wander(server: &Postgres) -> Result<()> {
         .token("token", "e")
         .build()?;
     let here_url = here.listen("127.0.0.1:0").await?;
-    let (client, url) = roaming_client(&here_url);
+    let (client, url) = roaming_client(&here_url, "token");
     let handle = client.handle();
     let until_told = agent(|turn| async move {
         for number in (0..100_000).take_while(|_| turn.inputs().try_next().is_none()) {
@@ -103,12 +107,14 @@ async fn wander(server: &Postgres) -> Result<()> {
     server.resume();
     let count = behind(&seen);
     follow(&mut updates, &mut seen, count).await;
-    assert!(!executor.is_connected() && handle.stats().resent > 0);
+    assert!(handle.stats().resent > 0);
 
     url.send_replace(here_url);
     there.child.kill().await.unwrap();
-    here.wait_for("e").await?;
-    assert!(!session.send("stop").await?.started_turn);
+    let stop = UserMessage::from("stop");
+    while !session.send(stop.clone()).await.is_ok_and(|sent| !sent.started_turn) {
+        here.wait_for("e").await?;
+    }
     while seen.last().unwrap().turn_outcome().is_none() {
         follow(&mut updates, &mut seen, 1).await;
     }

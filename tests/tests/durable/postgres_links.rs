@@ -86,5 +86,5 @@ async fn no_statement_scans_a_table_however_tiny() {
         "SELECT FROM pg_stat_activity WHERE usename = 'test' AND backend_type = 'client backend'";
     in_time(async { while watcher.query(others, &[]).await.unwrap().len() > 1 {} }).await;
     let (scans, rows) = counts().await;
-    assert!(scans <= 4 && rows > 900, "{scans} scans, of which building the indexes took 4");
+    assert!(scans <= 7 && rows > 900, "{scans} scans, of which the migrations took 7");
 }

@@ -63,18 +63,21 @@ impl HarnessProcess {
     }
 }
 
-struct Redirect(watch::Receiver<String>);
+struct Redirect(watch::Receiver<String>, &'static str);
 
 impl TokenSource for Redirect {
     async fn token(&self) -> bma_executor_sdk::Result<Token> {
-        Ok(Token::new(self.0.borrow().clone(), "token"))
+        Ok(Token::new(self.0.borrow().clone(), self.1))
     }
 }
 
 /// A client whose next connection goes to the URL last sent.
-pub(crate) fn roaming_client(first_url: &str) -> (Client, watch::Sender<String>) {
+pub(crate) fn roaming_client(
+    first_url: &str,
+    token: &'static str,
+) -> (Client, watch::Sender<String>) {
     let (url, urls) = watch::channel(first_url.to_owned());
     let soon = Duration::from_millis(10);
-    let client = Client::with_token_source(Redirect(urls)).proxy(None).keep_trying();
+    let client = Client::with_token_source(Redirect(urls, token)).proxy(None).keep_trying();
     (client.reconnect_backoff(soon, soon * 5), url)
 }

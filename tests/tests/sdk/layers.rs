@@ -28,6 +28,8 @@ const STACKS: [&[&str]; 2] = [
         "harness::host",
         "harness::serve",
         "harness::platform",
+        "harness::pool",
+        "harness::stats",
         "harness::executor",
         "harness::session",
         "harness::cluster",

@@ -3,6 +3,7 @@
 mod connection;
 mod delivery;
 mod downloads;
+mod fleet;
 mod guards;
 mod history;
 mod hosting;
@@ -10,7 +11,9 @@ mod kit;
 mod layers;
 mod leases;
 mod links;
+mod pool;
 mod restarts;
+mod sessions;
 mod stores;
 mod stress;
 mod stubs;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bma_executor_sdk::harness::store::{
-    Commit, Committed, MemoryStore, Store, StoreError, Versioned, check_conformance,
+    Commit, Committed, Listed, MemoryStore, Store, StoreError, Versioned, check_conformance,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +13,8 @@ enum Lie {
     DropsTheLastEntry,
     TidiesJson,
     ListsNothing,
+    ForgetsActivity,
+    ErasesNothing,
 }
 
 struct Liar(MemoryStore, Lie);
@@ -27,6 +29,10 @@ impl Store for Liar {
             Lie::DropsTheLastEntry => commit.entries.truncate(19),
             Lie::TidiesJson => commit.state = commit.state.replace("1.0", "1"),
             Lie::ListsNothing => commit.holder = None,
+            Lie::ForgetsActivity => {
+                commit.active_at = commit.active_at.filter(|_| commit.version == 1)
+            }
+            Lie::ErasesNothing => {}
         }
         self.0.commit(commit).await
     }
@@ -46,17 +52,32 @@ impl Store for Liar {
     async fn list_open(&self, holder: Option<&str>) -> Result<Vec<(String, String)>, StoreError> {
         self.0.list_open(holder).await
     }
+
+    async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
+        self.0.list(below, limit).await
+    }
+
+    fn can_erase(&self) -> bool {
+        true
+    }
+
+    async fn erase(&self, _: &str, _: u64) -> Result<bool, StoreError> {
+        Ok(false)
+    }
 }
 
 #[tokio::test]
 async fn the_memory_store_conforms_and_each_lie_is_named() {
     check_conformance(&MemoryStore::new()).await.unwrap();
+    check_conformance(&bma_tests::FaultyStore::new(|_| None)).await.unwrap();
     for (lie, promise) in [
         (Lie::TakesAnyVersion, "only the next version is committed"),
         (Lie::ForgetsKeys, "a known key is refused"),
         (Lie::DropsTheLastEntry, "a log is read whole and in order"),
         (Lie::TidiesJson, "a state comes back as it was"),
         (Lie::ListsNothing, "the latest holder is listed"),
+        (Lie::ForgetsActivity, "the list has the latest time first"),
+        (Lie::ErasesNothing, "nothing is left of what is erased"),
     ] {
         let broken = check_conformance(&Liar(MemoryStore::new(), lie)).await.unwrap_err();
         assert!(broken.to_string().starts_with(promise), "{lie:?}: {broken}");

@@ -205,7 +205,8 @@ impl Audit<'_> {
         for (turn_id, Logged { executor, started, ended }) in &self.turns {
             let Some((ended, TurnOutcome::Failed)) = ended else { continue };
             let runs = || self.runs().map(|(_, run)| run).filter(|run| run.turn_id == *turn_id);
-            let from = runs().map(|run| run.began).fold(*started, Duration::min);
+            // One that crashed before its run is logged only once its file tells of it.
+            let from = runs().map(|run| run.began.min(*started)).min().unwrap_or_default();
             let had_cause = runs().any(|run| run.has_failed)
                 || self.was_long_away(*executor, from, *ended)
                 || self.absences(*executor, from, *ended).any(|absence| absence.is_crash);

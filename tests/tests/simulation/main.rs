@@ -4,6 +4,7 @@
 mod agent;
 mod audit;
 mod diary;
+mod doomed;
 mod people;
 mod storm;
 mod world;
@@ -37,7 +38,9 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
         helpers.spawn(people::approver(world.clone(), id, random.fork()));
         tokio::spawn(people::user(world.clone(), id, random.fork()))
     });
+    let deleter = tokio::spawn(doomed::use_and_delete(world.clone(), random.fork()));
     storm::rage(&world, random.fork()).await;
+    timeout(seconds(900), deleter).await.expect("a session was never deleted").unwrap();
     for user in users {
         timeout(seconds(300), user).await.expect("a message was never taken").unwrap();
     }
@@ -60,6 +63,7 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
         );
         audit::check(id, &log, &world.diary(), totals);
     }
+    doomed::check_that_nothing_is_left(&world).await;
     std::mem::take(&mut world.diary().trace)
 }
 

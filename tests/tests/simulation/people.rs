@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use bma_executor_sdk::harness::{Record, Session, Update, UserMessage};
+use bma_executor_sdk::harness::{Record, Update, UserMessage};
 use bma_executor_sdk::protocol::types::{
     AgentInputBlock, AgentInputBlockType, InteractionScope, TurnStartParams,
 };
 use fastrand::Rng;
 use tokio::time::sleep;
 
-use crate::world::{EXECUTORS, World};
+use crate::world::{EXECUTORS, SESSIONS, World};
 use crate::{millis, seconds};
 
 const MESSAGES: usize = 6;
@@ -37,7 +37,10 @@ pub async fn user(world: Arc<World>, id: &'static str, mut random: Rng) {
             if home.is_none() && random.u8(..3) == 0 {
                 executor = random.usize(..EXECUTORS.len());
             }
-            let session = world.executor(executor, &mut random).session(id);
+            let session = match id == SESSIONS[3] {
+                true => world.any_harness(&mut random).pool().session(id),
+                false => world.executor(executor, &mut random).session(id),
+            };
             let sent = session.send(message.clone()).await;
             let outcome = sent.as_ref().map_err(ToString::to_string).map(|sent| &sent.turn_id);
             world.diary().note(format_args!("{input_id} by e{executor}: {outcome:?}"));
@@ -59,32 +62,26 @@ pub async fn user(world: Arc<World>, id: &'static str, mut random: Rng) {
     }
 }
 
-/// Each harness in turn, since only the one that holds the socket gets through.
-fn both_ways(world: &World, id: &str) -> [Session; 2] {
-    [0, 1].map(|number| world.harness(number).session(id))
-}
-
 pub async fn approver(world: Arc<World>, id: &'static str, mut random: Rng) {
     for round in 0.. {
         sleep(millis(&mut random, 2000)).await;
         let whim = if round < 30 { random.u8(..25) } else { u8::MAX };
-        for session in both_ways(&world, id) {
-            if whim == 0 && world.has_closes {
-                let closed = session.close("tidy").await.map_err(|error| error.kind());
-                world.diary().note(format_args!("close of {id}: {closed:?}"));
-            } else if whim == 1 {
-                let _ = session.cancel().await;
-            }
-            let pending = session.pending().await.unwrap_or_default();
-            for request in pending.interactions {
-                let _ = match random.bool() {
-                    true => session.allow(&request.interaction_id, InteractionScope::Once).await,
-                    false => session.deny(&request.interaction_id, "no").await,
-                };
-            }
-            for (tool_use_id, _) in pending.custom_tools {
-                let _ = session.finish_custom_tool(&tool_use_id, Ok(Vec::new())).await;
-            }
+        let session = world.any_harness(&mut random).session(id);
+        if whim == 0 && world.has_closes {
+            let closed = session.close("tidy").await.map_err(|error| error.kind());
+            world.diary().note(format_args!("close of {id}: {closed:?}"));
+        } else if whim == 1 {
+            let _ = session.cancel().await;
+        }
+        let pending = session.pending().await.unwrap_or_default();
+        for request in pending.interactions {
+            let _ = match random.bool() {
+                true => session.allow(&request.interaction_id, InteractionScope::Once).await,
+                false => session.deny(&request.interaction_id, "no").await,
+            };
+        }
+        for (tool_use_id, _) in pending.custom_tools {
+            let _ = session.finish_custom_tool(&tool_use_id, Ok(Vec::new())).await;
         }
     }
 }

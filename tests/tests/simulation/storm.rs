@@ -14,7 +14,11 @@ pub async fn rage(world: &World, mut random: Rng) {
     let on_machines =
         (0..EXECUTORS.len()).map(|executor| hit_machine(world, executor, random.fork()));
     let on_machines = join_all(on_machines.collect::<Vec<_>>());
-    tokio::join!(on_machines, hit_harnesses_and_store(world, random.fork()));
+    tokio::join!(
+        on_machines,
+        hit_harnesses_and_store(world, random.fork()),
+        hit_relay(world, random.fork())
+    );
     world.weather.has_store_faults.store(false, Relaxed);
 }
 
@@ -57,6 +61,15 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
                 world.start_executor(executor, &mut random);
             }
         }
+    }
+}
+
+async fn hit_relay(world: &World, mut random: Rng) {
+    for _ in 0..random.u8(..8) {
+        world.store().post_office().set_latency(millis(&mut random, 300));
+        sleep(millis(&mut random, 6000)).await;
+        world.diary().note("the relay is cut");
+        world.store().post_office().cut(random.usize(..2));
     }
 }
 

@@ -19,6 +19,7 @@ use crate::{millis, seconds};
 
 pub const EXECUTORS: [&str; 3] = ["e0", "e1", "e2"];
 /// The first two never leave the executors of their numbers. The first of those has no file.
+/// The last is placed by the pool.
 pub const SESSIONS: [&str; 4] = ["s0", "s1", "roaming-a", "roaming-b"];
 pub const LEASE: Duration = seconds(8);
 const HEALTH_CHECK: Duration = Duration::from_millis(250);
@@ -100,11 +101,12 @@ impl World {
         self.harness(random.usize(..2))
     }
 
-    /// Through a harness that takes it for connected, if there is one.
+    pub fn store(&self) -> &FaultyStore {
+        &self.store
+    }
+
     pub fn executor(&self, executor: usize, random: &mut Rng) -> Executor {
-        let mut both = [0, 1].map(|number| self.harness(number).executor(EXECUTORS[executor]));
-        random.shuffle(&mut both);
-        both.iter().find(|one| one.is_connected()).unwrap_or(&both[0]).clone()
+        self.any_harness(random).executor(EXECUTORS[executor])
     }
 
     pub fn route(&self, executor: usize, harness: usize) {

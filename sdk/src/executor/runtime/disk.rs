@@ -16,6 +16,7 @@ const FORMAT: Format = Format {
     migrations: &["CREATE TABLE records (key INTEGER PRIMARY KEY, json TEXT NOT NULL) STRICT"],
     locking: "PRAGMA locking_mode = EXCLUSIVE",
     vacuum: "PRAGMA auto_vacuum = FULL",
+    checked_bytes: i64::MAX,
 };
 
 type Rows = Vec<(i64, String)>;

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use super::presence::Presence;
 use crate::harness::ledger::state::Caller;
 use crate::protocol::types::{Capabilities, ExecutorInfo};
 use crate::rpc::{Closed, Peer, close};
@@ -15,7 +16,7 @@ pub(crate) struct Connection {
     peer: Arc<Peer>,
     protocol: &'static str,
     /// An update can come before the registration is answered.
-    capabilities: Mutex<Capabilities>,
+    capabilities: Mutex<Arc<Capabilities>>,
     registration: OnceLock<Registration>,
     is_draining: AtomicBool,
     has_left: AtomicBool,
@@ -23,7 +24,7 @@ pub(crate) struct Connection {
 
 struct Registration {
     generation: u64,
-    info: ExecutorInfo,
+    info: Arc<ExecutorInfo>,
     /// The sessions that it resumed, as keyed hashes, since idle ones can be many.
     resumed: HashSet<u64>,
     hasher: RandomState,
@@ -38,7 +39,8 @@ impl Connection {
     pub(crate) fn register(&self, generation: u64, info: ExecutorInfo, resumed: &[String]) {
         let hasher = RandomState::new();
         let resumed = resumed.iter().map(|id| hasher.hash_one(id.as_str())).collect();
-        let _ = self.registration.set(Registration { generation, info, resumed, hasher });
+        let _ =
+            self.registration.set(Registration { generation, info: info.into(), resumed, hasher });
     }
 
     pub(crate) fn executor_id(&self) -> &Arc<str> {
@@ -53,13 +55,23 @@ impl Connection {
         self.protocol
     }
 
-    pub(crate) fn capabilities(&self) -> MutexGuard<'_, Capabilities> {
-        lock(&self.capabilities)
+    pub(crate) fn declare(&self, capabilities: Capabilities) {
+        *lock(&self.capabilities) = capabilities.into();
+    }
+
+    pub(crate) fn is_registered(&self) -> bool {
+        self.registration.get().is_some()
     }
 
     /// `None` until it is registered.
-    pub(crate) fn info(&self) -> Option<&ExecutorInfo> {
-        self.registration.get().map(|registration| &registration.info)
+    pub(crate) fn presence(&self) -> Option<Presence> {
+        self.registration.get().map(|registration| Presence {
+            generation: registration.generation,
+            protocol: self.protocol.into(),
+            info: registration.info.clone(),
+            capabilities: lock(&self.capabilities).clone(),
+            is_draining: self.is_draining(),
+        })
     }
 
     pub(crate) fn generation(&self) -> u64 {
@@ -85,6 +97,10 @@ impl Connection {
     pub(crate) fn close_for_good(&self) {
         self.has_left.store(true, Ordering::Relaxed);
         self.peer.close(close::NORMAL, "");
+    }
+
+    pub(crate) fn close_as_drained(&self) {
+        self.peer.close(close::DRAINED, "drained");
     }
 
     pub(crate) fn close_as_replaced(&self) {

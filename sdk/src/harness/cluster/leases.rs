@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::connection::Connection;
+use super::errands::Errands;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::log::logs::Logs;
-use crate::harness::log::session_log::SESSION_PREFIX;
-use crate::json::to_json;
+use crate::harness::log::records::SESSION_PREFIX;
+use crate::json::{Unknown, to_json};
 use crate::protocol::methods::TurnCancel;
 use crate::protocol::types::TurnCancelParams;
 use crate::support::Backoff;
@@ -36,6 +37,8 @@ struct Lease {
     /// The sessions whose turns were failed in its absence. It is told when it returns.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     abandoned: BTreeSet<String>,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 /// Each absent executor's lease version, and for how many rounds it has stood.
@@ -102,28 +105,43 @@ impl Leases {
         }
     }
 
-    async fn open_sessions(&self, executor_id: &str) -> Result<BTreeSet<String>> {
+    pub(crate) async fn open_sessions(&self, executor_id: &str) -> Result<BTreeSet<String>> {
         let open = self.logs.storage().ask(|store| store.list_open(Some(executor_id))).await?;
         let ids = open.iter().filter_map(|(id, _)| id.strip_prefix(SESSION_PREFIX));
         Ok(ids.map(Into::into).collect())
     }
 
+    /// Also gives the sessions among them that are no longer the executor's, which it must close
+    /// before any turn could go on with what it holds for them.
+    pub(crate) async fn errands(&self, executor_id: &Arc<str>) -> Result<(Errands, Vec<String>)> {
+        let (errands, mut to_close) =
+            (Errands::load(self.logs.storage(), executor_id).await?, Vec::new());
+        for session_id in errands.sessions() {
+            let is_owner =
+                self.logs.change(session_id, |ledger, _| ledger.owner() == Some(executor_id));
+            to_close.extend(matches!(is_owner.await, Ok(false)).then(|| session_id.clone()));
+        }
+        Ok((errands, to_close))
+    }
+
     /// Ends the open turns that a new connection did not list, and cancels those that were ended
     /// while it was away. Sessions at rest are checked when they are next used.
-    pub(crate) async fn review(&self, connection: &Connection) {
+    pub(crate) async fn review(&self, connection: &Connection, errands: Errands) {
         let mut failures = 0_u32;
-        while self.review_once(connection).await.is_err() {
+        while self.review_once(connection, &errands).await.is_err() {
             sleep(Backoff::RETRY.delay(failures)).await;
             failures = failures.saturating_add(1);
         }
+        errands.finish(self.logs.storage(), connection.executor_id()).await;
     }
 
-    async fn review_once(&self, connection: &Connection) -> Result<()> {
+    async fn review_once(&self, connection: &Connection, errands: &Errands) -> Result<()> {
         let executor_id = connection.executor_id();
         let mut sessions = self.open_sessions(executor_id).await?;
         let (version, mut lease) = self.load(executor_id).await?;
         let has_abandoned = !lease.abandoned.is_empty();
         sessions.append(&mut lease.abandoned);
+        sessions.extend(errands.sessions().iter().cloned());
         for_each(sessions, |session_id| self.review_session(connection, session_id)).await?;
         if has_abandoned && lease.generation == connection.generation() {
             // If this loses to a renewal, the next registration repeats harmless cancels.

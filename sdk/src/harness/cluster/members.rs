@@ -1,17 +1,18 @@
-//! The executors whose sockets this process holds, and all that calls to them need.
+//! The connected executors, and all that calls to them need.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::sync::Notify;
-
 use super::connection::Connection;
+use super::fleet::Fleet;
 use super::leases::{Leases, Sightings};
+use super::letters::Message;
+use super::presence::Presence;
 use crate::error::Result;
 use crate::harness::log::logs::Logs;
 use crate::harness::tasks::stopped;
-use crate::support::{lock, until};
+use crate::support::{Counter, lock, until};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -22,9 +23,17 @@ pub(crate) struct Settings {
     pub(crate) max_request_bytes: usize,
 }
 
+/// Who holds an executor's socket.
+pub(crate) enum Holder {
+    This(Arc<Connection>),
+    Other(u64),
+}
+
 pub(crate) struct Members {
+    /// Those of this process. Others are told of each change under this lock, and so in order.
     connections: Mutex<BTreeMap<Arc<str>, Arc<Connection>>>,
-    on_join: Notify,
+    fleet: Arc<Fleet>,
+    refusals: Counter,
     leases: Leases,
     logs: Arc<Logs>,
     settings: Settings,
@@ -32,15 +41,23 @@ pub(crate) struct Members {
 
 impl Members {
     pub(crate) fn new(logs: Arc<Logs>, settings: Settings) -> Arc<Self> {
-        let ((connections, on_join), leases) =
+        let ((connections, fleet, refusals), leases) =
             (Default::default(), Leases::new(logs.clone(), settings.lease));
-        let members = Arc::new(Self { connections, on_join, leases, logs, settings });
+        let members = Arc::new(Self { connections, fleet, refusals, leases, logs, settings });
         members.logs.tasks().spawn(keep_sweeping(Arc::downgrade(&members)));
         members
     }
 
     pub(crate) fn logs(&self) -> &Arc<Logs> {
         &self.logs
+    }
+
+    pub(crate) fn fleet(&self) -> &Arc<Fleet> {
+        &self.fleet
+    }
+
+    pub(crate) fn refusals(&self) -> &Counter {
+        &self.refusals
     }
 
     pub(crate) fn leases(&self) -> &Leases {
@@ -60,10 +77,36 @@ impl Members {
         lock(&self.connections).values().cloned().collect()
     }
 
+    /// In any process.
+    pub(crate) fn ids(&self) -> BTreeSet<Arc<str>> {
+        let mut ids = self.fleet.executor_ids();
+        ids.extend(lock(&self.connections).keys().cloned());
+        ids
+    }
+
+    /// Its newest connection, in any process.
+    pub(crate) fn locate(&self, executor_id: &str) -> Option<(Holder, Presence)> {
+        let here =
+            self.get(executor_id).and_then(|it| Some((Holder::This(it.clone()), it.presence()?)));
+        let elsewhere = self.fleet.locate(executor_id).map(|(peer, it)| (Holder::Other(peer), it));
+        elsewhere.into_iter().chain(here).max_by_key(|(_, presence)| presence.generation)
+    }
+
+    /// Just after the start, waits to hear of this executor from another process, or of all.
+    pub(crate) async fn introductions(&self, executor_id: Option<&str>) -> Result<()> {
+        let is_found = || executor_id.is_some_and(|id| self.locate(id).is_some());
+        self.wait_until(|| self.fleet.is_known() || is_found()).await
+    }
+
     pub(crate) async fn wait_for(&self, executor_id: &str) -> Result<()> {
+        self.wait_until(|| self.locate(executor_id).is_some()).await
+    }
+
+    async fn wait_until(&self, holds: impl Fn() -> bool) -> Result<()> {
+        self.logs.tasks().start_waiting();
         tokio::select! {
             biased;
-            () = until(&self.on_join, || self.get(executor_id).is_some()) => Ok(()),
+            () = until(self.fleet.on_change(), holds) => Ok(()),
             () = self.logs.tasks().stopped() => Err(stopped()),
         }
     }
@@ -78,14 +121,31 @@ impl Members {
         }
         greet();
         connections.insert(id.clone(), connection.clone()).inspect(|old| old.close_as_replaced());
-        self.on_join.notify_waiters();
+        self.fleet.post_to_all(|| Message::Executor(id.clone(), connection.presence()));
+        self.fleet.on_change().notify_waiters();
         true
+    }
+
+    /// Tells the other processes that its capabilities have changed, or that it drains.
+    pub(crate) fn announce(&self, executor_id: &Arc<str>) {
+        if let Some(connection) = lock(&self.connections).get(executor_id) {
+            self.fleet
+                .post_to_all(|| Message::Executor(executor_id.clone(), connection.presence()));
+        }
+    }
+
+    pub(crate) fn introduce_to(&self, peer: u64) {
+        for (id, connection) in &*lock(&self.connections) {
+            self.fleet.post(peer, &Message::Executor(id.clone(), connection.presence()));
+        }
+        self.fleet.post(peer, &Message::AllTold);
     }
 
     pub(crate) fn leave(&self, connection: &Arc<Connection>) {
         let (mut connections, id) = (lock(&self.connections), connection.executor_id());
         if connections.get(id).is_some_and(|current| Arc::ptr_eq(current, connection)) {
             connections.remove(id);
+            self.fleet.post_to_all(|| Message::Executor(id.clone(), None));
             self.logs.tasks().spawn(self.leases.clone().run_out(connection.clone()));
         }
     }
@@ -97,6 +157,7 @@ async fn keep_sweeping(members: Weak<Members>) {
         // If the store fails, nobody could renew a lease either, so every lease starts over.
         seen =
             members.leases.sweep(&seen, |id| members.get(id).is_some()).await.unwrap_or_default();
+        let _ = members.logs.erase_buried().await;
         members.logs.forget_unused();
         let pause = members.leases.round();
         drop(members);

@@ -1,6 +1,14 @@
-//! The executors of a harness: their connections, their leases, and calls to them.
+//! The executors of a harness, in this process and in others: their connections, their leases, and
+//! calls to them.
 
 pub(super) mod connection;
+pub(super) mod errands;
+pub(super) mod fleet;
 pub(super) mod leases;
+pub(super) mod letters;
 pub(super) mod members;
+pub(super) mod placement;
+pub(super) mod presence;
+mod recorded;
+pub(super) mod relay;
 pub(super) mod remote;

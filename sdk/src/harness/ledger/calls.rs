@@ -20,8 +20,8 @@ pub(crate) struct Attempt<'a, M: Method> {
     pub(crate) params: &'a M::Params,
     /// No other attempt has it.
     pub(crate) id: &'a str,
-    /// Whether it carries a user's message, which is never sent once it is in the log.
-    pub(crate) is_message: bool,
+    /// If set, a start is not sent once its input is in the log, nor a close while a turn is open.
+    pub(crate) is_guarded: bool,
 }
 
 /// What is to become of a call.
@@ -64,6 +64,10 @@ fn was_not_sent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Offline | ErrorKind::Storage)
 }
 
+pub(crate) fn require_no_open_turn(ledger: &Ledger) -> Result<()> {
+    ledger.holder().map_or(Ok(()), |_| Err(Error::refused(Code::CONFLICT, "a turn is open")))
+}
+
 fn attach_if_owner(to: Caller<'_>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<bool> {
     let is_owner = ledger.owner() == Some(to.executor_id);
     if is_owner { ledger.attach(to, draft).map(|()| true) } else { Ok(false) }
@@ -83,7 +87,7 @@ impl Recorded for m::TurnStart {
         let (turn_id, conflict) =
             (&it.params.turn_id, |why| Err(Error::refused(Code::CONFLICT, why)));
         let started_at = draft.position_of(ledger.turn_key(turn_id));
-        if it.is_message && draft.position_of(input_key(&it.params.input_id)).is_some() {
+        if it.is_guarded && draft.position_of(input_key(&it.params.input_id)).is_some() {
             return conflict("the message is in the log");
         }
         if !attach_if_owner(it.to, ledger, draft)? {
@@ -215,6 +219,9 @@ impl Recorded for m::SessionClose {
     }
 
     fn before(it: &Attempt<'_, Self>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Planned<Self> {
+        if it.is_guarded {
+            require_no_open_turn(ledger)?;
+        }
         if attach_if_owner(it.to, ledger, draft)? && !ledger.is_only_close_attempt(it.id) {
             match ledger.closure().clone() {
                 asked @ Closure::Asked(_) => ledger.set_closure(asked, None),

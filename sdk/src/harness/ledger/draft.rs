@@ -20,6 +20,8 @@ pub(crate) enum Answer {
 pub(crate) struct Draft<'a> {
     session_id: &'a str,
     next_position: u64,
+    /// In microseconds since 1970.
+    now: u64,
     entries: Vec<NewEntry>,
     records: Vec<Record>,
     questions: Vec<Question>,
@@ -27,9 +29,14 @@ pub(crate) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn new(session_id: &'a str, next_position: u64, answers: &'a [Answer]) -> Self {
+    pub(crate) fn new(
+        session_id: &'a str,
+        next_position: u64,
+        now: u64,
+        answers: &'a [Answer],
+    ) -> Self {
         let (entries, records, questions) = Default::default();
-        Self { session_id, next_position, entries, records, questions, answers }
+        Self { session_id, next_position, now, entries, records, questions, answers }
     }
 
     /// With questions, the draft is void, and the step must be run again with their answers.
@@ -80,11 +87,17 @@ impl<'a> Draft<'a> {
 
     /// A key that is known is left off.
     pub(crate) fn append(&mut self, record: Record, key: Option<String>) {
-        let (json, key) = (record.to_json(None), key.filter(|key| !self.knows(key)));
-        self.append_json(record, key, json);
+        self.append_as(record, key.filter(|key| !self.knows(key)), None);
     }
 
-    pub(crate) fn append_json(&mut self, record: Record, key: Option<String>, json: Arc<str>) {
+    /// `received` is the record's body as the peer wrote it, if it did.
+    pub(crate) fn append_as(
+        &mut self,
+        record: Record,
+        key: Option<String>,
+        received: Option<&str>,
+    ) {
+        let json = record.to_json(received, self.now);
         self.entries.push(NewEntry { position: self.next_position, key, json });
         self.records.push(record);
         self.next_position += 1;

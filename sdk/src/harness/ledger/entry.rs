@@ -1,9 +1,10 @@
-//! What a session's log holds, and its stored form: `{"<kind>": <params as received>}`.
+//! What a session's log holds, and its stored form: `{"<kind>": <params as received>, "at": <µs>}`.
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use crate::error::Result;
@@ -14,20 +15,34 @@ use crate::protocol::types::{
     InteractionRequestParams, InteractionResponseParams, SessionEndedParams, StopReasonType,
     TurnInputParams, TurnOutcome,
 };
-use crate::support::{decode, new_id, require, require_ids};
+use crate::support::{decode, from_micros, new_id, require, require_ids, timestamp};
 
-/// One item of a session's log.
-#[derive(Clone, Debug, PartialEq)]
+/// One item of a session's log. As JSON it is
+/// `{"position": 0, "stored_at": "<RFC 3339>" or null, "type": "turn_started", "data": {…}}`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Its place in the log. Positions start at 0, have no gaps, and never start over.
+    /// Its place in the log. Positions start at 0, have no gaps, and start over only after a delete.
     pub position: u64,
+    /// By the clock of the process that stored it. Entries of release 0.1 have none.
+    #[serde(serialize_with = "as_timestamp")]
+    pub stored_at: Option<SystemTime>,
     /// What happened.
+    #[serde(flatten)]
     pub record: Record,
 }
 
-/// Something that happened in a session.
-#[derive(Clone, Debug, PartialEq)]
+pub(crate) fn as_timestamp<S: Serializer>(
+    time: &(impl Into<Option<SystemTime>> + Copy),
+    out: S,
+) -> Result<S::Ok, S::Error> {
+    (*time).into().map(timestamp).serialize(out)
+}
+
+/// Something that happened in a session. As JSON, `type` is the variant in snake case, and `data`
+/// is what it holds, in the protocol's form.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Record {
     /// An executor accepted a turn. Its opening input follows.
@@ -94,7 +109,25 @@ fn whole_number<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<i64
     number.as_i64().or_else(whole).map(Some).ok_or_else(not_whole)
 }
 
+/// An entry as a store has it.
+fn stored_form(kind: &str, body: &str, time: u64) -> Arc<str> {
+    ["{\"", kind, "\":", body, ",\"at\":", itoa::Buffer::new().format(time), "}"].concat().into()
+}
+
+/// The kind, body and time of an entry that is as [`stored_form`] or release 0.1 wrote it.
+fn parts(json: &str) -> Option<(&str, &str, Option<u64>)> {
+    let (kind, rest) = json.strip_prefix("{\"")?.strip_suffix('}')?.split_once("\":")?;
+    let before_time = rest.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    let body = before_time.strip_suffix(",\"at\":").unwrap_or(rest);
+    Some((kind, body, rest[before_time.len()..].parse().ok()))
+}
+
 impl Entry {
+    pub(crate) fn from_json(position: u64, json: &Arc<str>) -> Self {
+        let stored_at = parts(json).and_then(|(_, _, time)| time).map(from_micros);
+        Self { position, stored_at, record: Record::from_json(json) }
+    }
+
     /// The event, if this is a [`Record::Event`].
     #[must_use]
     pub fn event(&self) -> Option<&AgentEvent> {
@@ -126,14 +159,14 @@ pub(crate) struct UnreadEvent<'a> {
 
 impl<'a> UnreadEvent<'a> {
     pub(crate) fn from_json(json: &'a str) -> Option<Self> {
-        serde_json::from_str(json.strip_prefix(r#"{"event":"#)?.strip_suffix('}')?).ok()
+        serde_json::from_str(parts(json).filter(|(kind, ..)| *kind == "event")?.1).ok()
     }
 }
 
-/// An event from the wire, with its entry made ahead, since nearly each is stored as it came.
+/// An event from the wire, with its JSON, since it is stored as it came.
 pub(crate) struct Received {
     stored: Arc<StoredEvent>,
-    json: Arc<str>,
+    json: Box<str>,
 }
 
 impl Received {
@@ -145,21 +178,15 @@ impl Received {
         require(key_bytes <= 800, "idempotency_key has at most 200 characters")?;
         require(stored.sequence >= Some(1), "sequence starts at 1")?;
         require(AgentEvent::known_tags().contains(&stored.event.tag()), "that is no agent event")?;
-        let stored = Arc::new(stored);
-        Ok(Self { json: Record::Event(stored.clone()).to_json(Some(params)), stored })
+        Ok(Self { stored: stored.into(), json: params.into() })
     }
 
     pub(crate) fn stored(&self) -> &Arc<StoredEvent> {
         &self.stored
     }
 
-    pub(crate) fn json(&self, is_late: bool) -> Arc<str> {
-        let params = || self.json.split_once(':')?.1.strip_suffix('}');
-        if is_late {
-            Record::LateEvent(self.stored.clone()).to_json(params())
-        } else {
-            self.json.clone()
-        }
+    pub(crate) fn json(&self) -> &str {
+        &self.json
     }
 }
 
@@ -196,8 +223,7 @@ macro_rules! stored_names {
                     $($name => serde_json::from_str(body).ok().map(Self::$variant),)*
                     _ => None,
                 };
-                let as_written = || json.strip_prefix("{\"")?.strip_suffix('}')?.split_once("\":");
-                let record = as_written().and_then(read).or_else(|| {
+                let record = parts(json).and_then(|(name, body, _)| read((name, body))).or_else(|| {
                     let outer = serde_json::from_str::<Outer<'_>>(json).ok()?;
                     outer.into_iter().find_map(|(name, body)| read((name, body.get())))
                 });
@@ -205,11 +231,10 @@ macro_rules! stored_names {
             }
 
             /// `received` is the body as the peer wrote it, if it did.
-            pub(crate) fn to_json(&self, received: Option<&str>) -> Arc<str> {
-                let wrap = |name, body: &str| ["{\"", name, "\":", body, "}"].concat().into();
+            pub(crate) fn to_json(&self, received: Option<&str>, time: u64) -> Arc<str> {
                 match (self, received) {
-                    $((Self::$variant(_), Some(body)) => wrap($name, body),
-                    (Self::$variant(body), None) => wrap($name, &to_json(body)),)*
+                    $((Self::$variant(_), Some(body)) => stored_form($name, body, time),
+                    (Self::$variant(body), None) => stored_form($name, &to_json(body), time),)*
                     (Self::Unreadable { json }, _) => json.clone(),
                 }
             }

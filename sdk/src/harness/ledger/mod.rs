@@ -7,6 +7,7 @@ pub(super) mod entry;
 pub(super) mod history;
 pub(super) mod reports;
 pub(super) mod state;
+pub(super) mod times;
 pub(super) mod turns;
 pub(super) mod waits;
 

@@ -19,7 +19,9 @@ const MAX_OPEN_CUSTOM_CALLS: usize = 256;
 pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<i64> {
     let (stored, (epoch, acked)) = (event.stored(), ledger.numbering());
     let is_open = ledger.confirm(&stored.turn_id, draft);
-    if stored.sequence <= Some(acked) {
+    if !is_open && ledger.is_foreign_turn(&stored.turn_id, draft) {
+        return Err(turn_inactive());
+    } else if stored.sequence <= Some(acked) {
         return Ok(acked);
     } else if stored.sequence > Some(acked + 1) {
         let gap = JsonRpcError::new(Code::CONFLICT, "an earlier event is missing");
@@ -32,11 +34,11 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
         // It takes its sequence, and is not stored again.
     } else if is_open {
         follow(stored, ledger, draft)?;
-        draft.append_json(Record::Event(stored.clone()), Some(key), event.json(false));
+        draft.append_as(Record::Event(stored.clone()), Some(key), Some(event.json()));
     } else {
         let is_idle = matches!(stored.event, AgentEvent::SessionStatusIdle(_));
         ledger.note_late_event(&stored.turn_id, is_idle);
-        draft.append_json(Record::LateEvent(stored.clone()), Some(key), event.json(true));
+        draft.append_as(Record::LateEvent(stored.clone()), Some(key), Some(event.json()));
     }
     Ok(ledger.ack_next())
 }
@@ -63,11 +65,12 @@ pub(crate) fn require_open(
     ledger: &mut Ledger,
     draft: &mut Draft<'_>,
 ) -> Result<()> {
-    if ledger.confirm(turn_id, draft) {
-        return Ok(());
-    }
+    ledger.confirm(turn_id, draft).then_some(()).ok_or_else(turn_inactive)
+}
+
+fn turn_inactive() -> Error {
     let over = JsonRpcError::new(Code::SESSION_NOT_ACTIVE, "the turn is not open");
-    Err(over.with_data(JsonRpcErrorData::new().with_reason("turn_inactive")).into())
+    over.with_data(JsonRpcErrorData::new().with_reason("turn_inactive")).into()
 }
 
 pub(crate) fn open_interaction(
@@ -90,8 +93,7 @@ pub(crate) fn open_interaction(
         }
         _ => {
             ledger.waits_mut().add(id, turn_id, draft.next_position(), subject);
-            let record = Record::Interaction(params.clone());
-            draft.append_json(record.clone(), Some(key), record.to_json(Some(received)));
+            draft.append_as(Record::Interaction(params.clone()), Some(key), Some(received));
             Ok(())
         }
     }
@@ -107,7 +109,8 @@ pub(crate) fn cancel_interaction(
     }
 }
 
-/// Another executor's word changes nothing, and neither does old news.
+/// Another executor's word changes nothing, and neither does old news, such as from an owner that
+/// has taken no turn since the session came back to it.
 pub(crate) fn session_ended(
     caller: Caller<'_>,
     reason: &str,
@@ -117,6 +120,7 @@ pub(crate) fn session_ended(
     if ledger.attach(caller, draft).is_ok()
         && !ledger.expect_ended(false)
         && *ledger.closure() != Closure::Closed
+        && (*ledger.closure() != Closure::Open || !ledger.is_owner_on_trial())
     {
         ledger.close(reason, draft);
     }

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::draft::{Draft, input_key};
 use super::entry::{Record, StartedTurn, StoredEvent};
+use super::times::Times;
 use super::turns::{Doubt, OpenTurns};
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Result};
-use crate::json::to_json;
+use crate::json::{Unknown, to_json};
 use crate::protocol::types::{
     InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
 };
@@ -53,6 +54,9 @@ struct Rest {
     /// The latest of them that registered without it.
     #[serde(skip_serializing_if = "is_default")]
     lost_at: u64,
+    /// Whether the owner has yet to accept a turn.
+    #[serde(skip_serializing_if = "is_default")]
+    is_on_trial: bool,
     /// The executors that had this conversation before, and may still hold something for it.
     #[serde(skip_serializing_if = "is_default")]
     earlier_owners: Vec<Arc<str>>,
@@ -95,6 +99,10 @@ struct Rest {
     /// Only read: [`Ledger::to_json`] writes it.
     #[serde(skip_serializing)]
     format: u32,
+    #[serde(flatten)]
+    times: Times,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -136,6 +144,7 @@ impl Ledger {
             rest.remembered_from = ledger.next_position;
         }
         rest.lost_at = rest.lost_at.min(rest.generation);
+        rest.unknown.retain(|name, _| name != "acked" && name != "next_position");
         Ok(Self { rest: rest.into(), ..ledger })
     }
 
@@ -163,6 +172,22 @@ impl Ledger {
 
     pub(crate) fn take_in(&mut self, draft: &Draft<'_>) {
         self.next_position = draft.next_position();
+    }
+
+    pub(crate) fn times(&self) -> Times {
+        self.rest.times
+    }
+
+    /// Ends a step that changed `earlier`, or made the session. Gives the time if it has moved.
+    pub(crate) fn note_activity(&mut self, earlier: Option<&Self>, now: u64) -> Option<u64> {
+        self.edit().times = match earlier {
+            None => Times::beginning(now),
+            Some(earlier) if earlier.next_position == self.next_position => return None,
+            Some(earlier) => {
+                self.times().after_entries(now, Arc::ptr_eq(&self.rest, &earlier.rest))?
+            }
+        };
+        Some(self.times().active_at())
     }
 
     /// The epoch, and the highest sequence that is acked in it.
@@ -199,6 +224,10 @@ impl Ledger {
 
     pub(crate) fn owner(&self) -> Option<&Arc<str>> {
         self.rest.owner.as_ref()
+    }
+
+    pub(crate) fn is_owner_on_trial(&self) -> bool {
+        self.rest.is_on_trial
     }
 
     pub(crate) fn earlier_owners(&self) -> &[Arc<str>] {
@@ -245,7 +274,8 @@ impl Ledger {
         let stranded = last.clone().zip(rest.abandoned_turn.take());
         push_bounded(&mut rest.stranded_turns, stranded, MAX_EARLIER_OWNERS);
         rest.earlier_owners.retain(|owner| owner != to.executor_id);
-        push_bounded(&mut rest.earlier_owners, last, MAX_EARLIER_OWNERS);
+        let has_refused = std::mem::replace(&mut rest.is_on_trial, true) && rest.turns.is_empty();
+        push_bounded(&mut rest.earlier_owners, last.filter(|_| !has_refused), MAX_EARLIER_OWNERS);
         (rest.generation, rest.lost_at, rest.expects_ended) = (to.generation, 0, false);
         (rest.turns, rest.unanswered_inputs) = Default::default();
         if let Closure::Asked(reason) = rest.closure.clone() {
@@ -257,10 +287,14 @@ impl Ledger {
     /// Ends what an executor left open, unless it has been back since `generation`.
     pub(crate) fn expire(&mut self, executor_id: &str, generation: u64, draft: &mut Draft<'_>) {
         if self.rest.owner.as_deref() == Some(executor_id) && self.rest.generation <= generation {
-            let running = self.turns().running().next_back().or(self.abandoned_turn()).cloned();
-            self.edit().abandoned_turn = running;
-            self.lose_turns("the executor is gone", draft);
+            self.abandon("the executor is gone", draft);
         }
+    }
+
+    pub(crate) fn abandon(&mut self, why: &str, draft: &mut Draft<'_>) {
+        let running = self.turns().running().next_back().or(self.abandoned_turn()).cloned();
+        self.edit().abandoned_turn = running;
+        self.lose_turns(why, draft);
     }
 
     pub(crate) fn abandoned_turn(&self) -> Option<&Arc<str>> {
@@ -297,6 +331,17 @@ impl Ledger {
         format!("turn:{}:{turn_id}", self.rest.conversation)
     }
 
+    /// Whether the turn is surely none of this log's, as one of a deleted session under the same id.
+    /// A close or a move forgets the starts that went unanswered, so after those it cannot tell.
+    pub(crate) fn is_foreign_turn(&self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
+        let knows_all = self.rest.conversation == 0 && self.rest.earlier_owners.is_empty();
+        let key = self.turn_key(turn_id);
+        knows_all
+            && self.times().created_at().is_some()
+            && !draft.knows(&key)
+            && draft.position_of(key).is_none()
+    }
+
     /// Whether the owner surely remembers the turn that started at this position.
     pub(crate) fn is_remembered(&self, turn_id: &str, started_at: u64) -> bool {
         let is_recent = started_at >= self.rest.remembered_from
@@ -314,6 +359,7 @@ impl Ledger {
             rest.closure = Closure::Open;
         }
         rest.turns.remove(turn_id);
+        rest.is_on_trial = false;
         if draft.knows(&key) {
             return false;
         }

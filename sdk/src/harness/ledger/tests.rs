@@ -29,7 +29,7 @@ struct Session(Ledger, Draft<'static>);
 
 impl Session {
     fn new() -> Self {
-        Self(Ledger::default(), Draft::new("s", 0, &[]))
+        Self(Ledger::default(), Draft::new("s", 0, 0, &[]))
     }
 
     /// `answer` is used if the call is sent.
@@ -40,7 +40,7 @@ impl Session {
         answer: Result<M::Result>,
     ) -> Result<Plan<M::Result>> {
         let id = &crate::support::new_id("call");
-        let attempt = Attempt::<M> { to, params, id, is_message: false };
+        let attempt = Attempt::<M> { to, params, id, is_guarded: false };
         let plan = M::before(&attempt, &mut self.0, &mut self.1)?;
         matches!(plan, Plan::Send).then(|| M::after(&attempt, &answer, &mut self.0, &mut self.1));
         Ok(plan)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::json::Unknown;
 use crate::protocol::types::{TurnInputParams, TurnStartParams};
 
 const MAX_OPEN_TURNS: usize = 64;
@@ -19,6 +20,8 @@ struct OpenTurn {
     /// Set until the executor is known to have accepted the turn.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     start: Option<Start>,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,6 +38,8 @@ struct Start {
     follows_close: bool,
     #[serde(rename = "standing")]
     doubt: Doubt,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 /// How far a start is from being known as accepted or not.
@@ -98,13 +103,24 @@ impl OpenTurns {
         }
         let input = TurnInputParams::new(input.clone(), input_id, session_id, turn_id).into();
         let (attempt, doubt) = (attempt.into(), Doubt::AwaitsAnswer);
-        let start = Start { input, is_parked: false, attempt, follows_close: false, doubt };
-        self.0.push(OpenTurn { id: turn_id.as_str().into(), start: Some(start) });
+        let start = Start {
+            input,
+            is_parked: false,
+            attempt,
+            follows_close: false,
+            doubt,
+            unknown: Unknown::new(),
+        };
+        self.0.push(OpenTurn {
+            id: turn_id.as_str().into(),
+            start: Some(start),
+            unknown: Unknown::new(),
+        });
         Ok(())
     }
 
     pub(crate) fn add_running(&mut self, turn_id: &str) {
-        self.0.push(OpenTurn { id: turn_id.into(), start: None });
+        self.0.push(OpenTurn { id: turn_id.into(), start: None, unknown: Unknown::new() });
     }
 
     /// Of one turn's start, or with `None` of each.

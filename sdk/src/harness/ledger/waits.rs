@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::json::Unknown;
 use crate::protocol::types::InteractionKind;
 
 /// An interaction's kind and `tool_use_id`, or `None` for a custom tool call.
@@ -19,6 +20,8 @@ struct Wait {
     turn_id: Arc<str>,
     position: u64,
     interaction: Subject,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 impl Waits {
@@ -41,7 +44,13 @@ impl Waits {
     }
 
     pub(crate) fn add(&mut self, id: &str, turn_id: &str, position: u64, interaction: Subject) {
-        self.0.push(Wait { id: id.into(), turn_id: turn_id.into(), position, interaction });
+        self.0.push(Wait {
+            id: id.into(),
+            turn_id: turn_id.into(),
+            position,
+            interaction,
+            unknown: Unknown::new(),
+        });
     }
 
     pub(crate) fn end(&mut self, id: &str, is_interaction: bool) {

@@ -35,7 +35,7 @@ impl<'a> Reader<'a> {
         if start >= end {
             return Ok(None);
         }
-        let entries = self.log.read_json(start, self.batch.min(end - start) as usize).await?;
+        let entries = self.log.records().read(start, self.batch.min(end - start) as usize).await?;
         if entries.is_empty() {
             return Err(Error::new(ErrorKind::Storage, "the store lacks a part of the log"));
         }

@@ -6,7 +6,8 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::session_log::{Live, Observer, SESSION_PREFIX, SessionLog};
+use super::records::{DELETED_AT, Records, SESSION_PREFIX};
+use super::session_log::{Live, Observer, SessionLog};
 use super::storage::Storage;
 use crate::error::Result;
 use crate::harness::ledger::draft::Draft;
@@ -30,7 +31,7 @@ impl Logs {
         let logs = Arc::new(Self { in_use, storage: storage.clone(), observer, tasks });
         let watcher = Arc::downgrade(&logs);
         let changed = move |id: Option<&str>| watcher.upgrade().iter().for_each(|it| it.wake(id));
-        logs.tasks.spawn(async move { storage.watch(&changed).await });
+        logs.tasks.spawn(async move { storage.store().watch(&changed).await });
         logs
     }
 
@@ -45,12 +46,8 @@ impl Logs {
     pub(crate) fn open(self: &Arc<Self>, session_id: &str) -> OpenLog {
         let mut in_use = lock(&self.in_use);
         let log = in_use.get(session_id).cloned().unwrap_or_else(|| {
-            let log = SessionLog::new(
-                session_id,
-                self.storage.clone(),
-                self.observer.clone(),
-                self.tasks.clone(),
-            );
+            let records = Records::new(session_id, self.storage.clone());
+            let log = SessionLog::new(records, self.observer.clone(), self.tasks.clone());
             in_use.entry(session_id.into()).or_insert(log.into()).clone()
         });
         OpenLog(log, self.clone())
@@ -80,8 +77,22 @@ impl Logs {
         in_use.shrink_to_fit();
     }
 
-    /// Tells subscribers that another process has added to one log, or with `None` to any.
-    fn wake(&self, store_id: Option<&str>) {
+    /// Goes on with the deletes that were cut short.
+    pub(crate) async fn erase_buried(&self) -> Result<()> {
+        for buried in self.storage.ask(|store| store.list((DELETED_AT + 1, ""), 16)).await? {
+            if let Some(session_id) = buried.id.strip_prefix(SESSION_PREFIX) {
+                Records::new(session_id, self.storage.clone()).load().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn publish(&self, session_id: &str, live: Live) {
+        lock(&self.in_use).get(session_id).inspect(|log| log.publish(|| live));
+    }
+
+    /// Tells subscribers that another process has changed one log, or with `None` any.
+    pub(crate) fn wake(&self, store_id: Option<&str>) {
         let (in_use, wake) =
             (lock(&self.in_use), |log: &Arc<SessionLog>| log.publish(|| Live::Reached(u64::MAX)));
         match store_id.map(|id| id.strip_prefix(SESSION_PREFIX)) {

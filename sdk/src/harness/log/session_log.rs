@@ -3,22 +3,20 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, broadcast};
 use tokio::time::{Instant, sleep};
 
-use super::storage::Storage;
+use super::records::Records;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::ledger::draft::{Answer, Draft, Question};
 use crate::harness::ledger::entry::{Entry, Record};
 use crate::harness::ledger::state::{Caller, Ledger};
-use crate::harness::store::{Commit, Committed};
+use crate::harness::store::Commit;
 use crate::harness::tasks::Tasks;
-use crate::json::to_json;
 use crate::protocol::types::SessionEventDeltaParams;
-use crate::support::Backoff;
+use crate::support::{Backoff, from_micros, micros_now};
 
-/// Sessions share the store's ids with other records.
-pub(crate) const SESSION_PREFIX: &str = "session:";
 /// A subscriber further behind than this reads the store.
 const LIVE_CAPACITY: usize = 256;
 /// A larger entry or delta is not held for a slow subscriber.
@@ -33,47 +31,49 @@ pub(crate) trait Observer: Send + Sync {
     fn delta(&self, delta: &SessionEventDeltaParams);
 }
 
+/// A place in a log. The session's time of creation tells it from a deleted one of the same id.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) created_at: Option<u64>,
+    pub(crate) position: u64,
+}
+
 /// What subscribers are sent.
 #[derive(Clone)]
 pub(crate) enum Live {
-    Stored(Entry),
-    /// With the position that the next entry will have.
-    Delta(u64, Arc<SessionEventDeltaParams>),
-    /// The log is this long, or with `u64::MAX` longer than was told. A commit that was given up
-    /// on can land unannounced.
+    Stored(Place, Entry),
+    /// With the place that the next entry will have.
+    Delta(Place, Arc<SessionEventDeltaParams>),
+    /// The log is this long, or with `u64::MAX` has changed in a way that was not told. A commit
+    /// that was given up on can land unannounced.
     Reached(u64),
+    Deleted,
 }
 
 /// A ledger with its version.
 type Cached = Option<(u64, Ledger)>;
 
 pub(crate) struct SessionLog {
-    store_id: Arc<str>,
+    records: Records,
     /// A fair lock, so its queue is the order of the session's steps.
     cached: Mutex<Cached>,
     live: OnceLock<broadcast::Sender<Live>>,
-    storage: Storage,
     observer: Arc<dyn Observer>,
     tasks: Arc<Tasks>,
 }
 
 impl SessionLog {
-    pub(crate) fn new(
-        id: &str,
-        storage: Storage,
-        observer: Arc<dyn Observer>,
-        tasks: Arc<Tasks>,
-    ) -> Self {
-        let (store_id, (cached, live)) = ([SESSION_PREFIX, id].concat().into(), Default::default());
-        Self { store_id, cached, live, storage, observer, tasks }
+    pub(crate) fn new(records: Records, observer: Arc<dyn Observer>, tasks: Arc<Tasks>) -> Self {
+        let (cached, live) = Default::default();
+        Self { records, cached, live, observer, tasks }
     }
 
     pub(crate) fn id(&self) -> &str {
-        &self.store_id[SESSION_PREFIX.len()..]
+        self.records.id()
     }
 
-    fn parking_id(&self, turn_id: &str) -> String {
-        format!("input:{}:{}:{turn_id}", self.id().len(), self.id())
+    pub(crate) fn records(&self) -> &Records {
+        &self.records
     }
 
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Live> {
@@ -91,26 +91,19 @@ impl SessionLog {
             .is_ok_and(|it| it.as_ref().is_none_or(|(_, it)| it.holder().is_none()))
     }
 
-    pub(crate) async fn read_json(&self, from: u64, limit: usize) -> Result<Vec<Arc<str>>> {
-        self.storage.ask(|store| store.read(&self.store_id, from, limit)).await
-    }
-
     pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
-        let page = self.read_json(from, limit).await?;
-        let entry = |(json, position)| Entry { position, record: Record::from_json(json) };
-        Ok(page.iter().zip(from..).map(entry).collect())
-    }
-
-    pub(crate) async fn find(&self, key: &str) -> Result<Option<u64>> {
-        self.storage.ask(|store| store.find(&self.store_id, key)).await
+        let page = self.records.read(from, limit).await?;
+        Ok(page
+            .iter()
+            .zip(from..)
+            .map(|(json, position)| Entry::from_json(position, json))
+            .collect())
     }
 
     async fn load(&self) -> Result<(u64, Ledger)> {
-        let stored = self.storage.ask(|store| store.load(&self.store_id)).await?;
-        let Some(stored) = stored else { return Ok(Default::default()) };
-        let ledger = Ledger::parse(&stored.state)?;
+        let (version, ledger) = self.records.load().await?.unwrap_or_default();
         self.publish(|| Live::Reached(ledger.next_position()));
-        Ok((stored.version, ledger))
+        Ok((version, ledger))
     }
 
     /// Runs a step after all that were queued before it, and commits what it changed, also if it
@@ -151,14 +144,17 @@ impl SessionLog {
             };
             // That a key is missing held for the last version only.
             answers.retain(|answer| !matches!(answer, Answer::Position(_, None)));
+            let now = micros_now();
             let (outcome, mut ledger, (entries, records)) = loop {
                 let mut ledger = earlier.clone();
-                let mut draft = Draft::new(self.id(), ledger.next_position(), &answers);
+                let mut draft = Draft::new(self.id(), ledger.next_position(), now, &answers);
                 let outcome = step(&mut ledger, &mut draft);
                 ledger.take_in(&draft);
                 match draft.finish() {
                     Ok(drafted) => break (outcome, ledger, drafted),
-                    Err(questions) => Box::pin(self.look_up(questions, &mut answers)).await?,
+                    Err(questions) => {
+                        Box::pin(self.records.look_up(questions, &mut answers)).await?
+                    }
                 }
             };
             if ledger == earlier {
@@ -169,13 +165,13 @@ impl SessionLog {
                 }
                 continue;
             }
+            let active_at = ledger.note_activity((version > 0).then_some(&earlier), now);
             let mut state = ledger.to_json();
             if state.len() > MAX_STATE_BYTES
                 && ledger.turns().ids().count() > ledger.turns().running().count()
             {
                 for input in ledger.turns_mut().park_inputs(earlier.turns()) {
-                    let (id, json) = (self.parking_id(&input.turn_id), to_json(&input));
-                    Box::pin(self.storage.overwrite(&id, json)).await?;
+                    Box::pin(self.records.park(&input)).await?;
                     state = ledger.to_json();
                 }
             }
@@ -183,74 +179,89 @@ impl SessionLog {
             // A conflict from the cache is first put down to the version.
             let keys = entries.iter().filter(|_| is_fresh).filter_map(|entry| entry.key.clone());
             let keys: Vec<_> = keys.map(Question::PositionOfKey).collect();
-            let (id, holder) = (self.store_id.clone(), ledger.holder().cloned());
-            let commit = Commit { id, version: version + 1, state, holder, entries };
-            let committed = self.storage.ask(|store| store.commit(commit)).await;
+            let holder = ledger.holder().cloned();
+            let commit = Commit { holder, active_at, entries, ..self.records.step(version, state) };
+            let (version, committed) = (commit.version, self.records.commit(commit).await);
             // A commit that failed may have happened.
-            if committed.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))?
-                != Committed::Done
-            {
-                Box::pin(self.look_up(keys, &mut answers)).await?;
+            if !committed.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))? {
+                Box::pin(self.records.look_up(keys, &mut answers)).await?;
                 continue;
             }
-            for (position, record) in (earlier.next_position()..).zip(records) {
-                let entry = Entry { position, record };
-                self.observer.stored(self.id(), &entry);
-                self.publish(|| {
-                    if size > MAX_LIVE_BYTES {
-                        Live::Reached(position + 1)
-                    } else {
-                        Live::Stored(entry)
-                    }
-                });
-            }
+            let first = Place { position: earlier.next_position(), ..end_of(&ledger) };
+            self.announce(first, now, records, size <= MAX_LIVE_BYTES);
             for turn_id in
                 earlier.turns().parked().filter(|id| ledger.turns().start_of(id).is_none())
             {
-                let _ = Box::pin(self.storage.overwrite(&self.parking_id(turn_id), "null".into()))
-                    .await;
+                let _ = Box::pin(self.records.unpark(turn_id)).await;
             }
-            *cached = Some((version + 1, ledger));
+            *cached = Some((version, ledger));
             return outcome;
         }
-        Err(Error::new(ErrorKind::Storage, "the session keeps changing in another process"))
+        Err(keeps_changing())
     }
 
-    async fn look_up(&self, questions: Vec<Question>, answers: &mut Vec<Answer>) -> Result<()> {
-        for question in questions {
-            answers.push(match question {
-                Question::PositionOfKey(key) => {
-                    let position = self.find(&key).await?;
-                    Answer::Position(key, position)
-                }
-                Question::ParkedInputOfTurn(turn_id) => {
-                    let id = self.parking_id(&turn_id);
-                    let parked = self.storage.ask(|store| store.load(&id)).await?;
-                    Answer::ParkedInput(
-                        turn_id,
-                        parked.and_then(|it| serde_json::from_str(&it.state).ok()),
-                    )
-                }
+    fn announce(&self, first: Place, time: u64, records: Vec<Record>, are_small: bool) {
+        for (position, record) in (first.position..).zip(records) {
+            if let Record::Event(_) | Record::LateEvent(_) = record {
+                self.records.count_event();
+            }
+            let entry = Entry { position, stored_at: Some(from_micros(time)), record };
+            self.observer.stored(self.id(), &entry);
+            self.publish(|| match are_small {
+                true => Live::Stored(Place { position, ..first }, entry),
+                false => Live::Reached(position + 1),
             });
         }
-        Ok(())
+    }
+
+    /// Deletes the session if `is_meant` says so, and says whether it did.
+    pub(crate) async fn delete(&self, is_meant: impl Fn(&Ledger) -> Result<bool>) -> Result<bool> {
+        let mut cached = self.cached.lock().await;
+        *cached = None;
+        for _ in 0..MAX_CONFLICTS {
+            let Some((version, ledger)) = self.records.load().await? else { return Ok(false) };
+            if !is_meant(&ledger)? {
+                return Ok(false);
+            }
+            let is_buried = self.records.bury(version, &ledger).await;
+            if is_buried.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))? {
+                self.publish(|| Live::Deleted);
+                return self.records.load().await.map(|_| true);
+            }
+        }
+        Err(keeps_changing())
     }
 
     /// Passes a delta on, in its place among the entries, if the ledger expects it.
-    pub(crate) async fn relay(&self, caller: Caller<'_>, delta: SessionEventDeltaParams) {
+    pub(crate) async fn pass_on(
+        &self,
+        caller: Caller<'_>,
+        delta: SessionEventDeltaParams,
+        to_other_processes: impl FnOnce(Place, &Arc<SessionEventDeltaParams>),
+    ) {
         let mut cached = self.cached.lock().await;
-        let position = |cached: &Cached| {
+        let place = |cached: &Cached| {
             let (_, ledger) = cached.as_ref()?;
-            ledger.expects_delta(caller, &delta.turn_id).then(|| ledger.next_position())
+            ledger.expects_delta(caller, &delta.turn_id).then(|| end_of(ledger))
         };
-        if position(&cached).is_none() {
+        if place(&cached).is_none() {
             *cached = Box::pin(self.load()).await.ok();
         }
-        if let Some(position) = position(&cached) {
+        if let Some(place) = place(&cached) {
             self.observer.delta(&delta);
             if delta.text.len() <= MAX_LIVE_BYTES {
-                self.publish(|| Live::Delta(position, delta.into()));
+                let delta = Arc::new(delta);
+                to_other_processes(place, &delta);
+                self.publish(|| Live::Delta(place, delta));
             }
         }
     }
+}
+
+pub(crate) fn end_of(ledger: &Ledger) -> Place {
+    Place { created_at: ledger.times().created_at(), position: ledger.next_position() }
+}
+
+fn keeps_changing() -> Error {
+    Error::new(ErrorKind::Storage, "the session keeps changing in another process")
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, FutureExt};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::harness::store::{Commit, Committed, Store, StoreError, Versioned};
+use crate::harness::store::{Commit, Committed, Listed, Relay, Store, StoreError, Versioned};
+use crate::support::{Counter, micros_now};
 
 type Call<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 type Changed<'a> = &'a (dyn Fn(Option<&str>) + Send + Sync);
@@ -21,6 +22,10 @@ pub(crate) trait DynStore: Send + Sync {
     fn find<'a>(&'a self, id: &'a str, key: &'a str) -> Call<'a, Option<u64>>;
     fn list_open<'a>(&'a self, holder: Option<&'a str>) -> Call<'a, Vec<(String, String)>>;
     fn watch<'a>(&'a self, changed: Changed<'a>) -> BoxFuture<'a, ()>;
+    fn list<'a>(&'a self, below: (u64, &'a str), limit: usize) -> Call<'a, Vec<Listed>>;
+    fn can_erase(&self) -> bool;
+    fn erase<'a>(&'a self, id: &'a str, version: u64) -> Call<'a, bool>;
+    fn relay<'a>(&'a self, relay: &'a Relay) -> Call<'a, ()>;
 }
 
 /// Something that has a store, and the way to it.
@@ -48,17 +53,48 @@ impl<P: Send + Sync, S: Store> DynStore for (Arc<P>, fn(&P) -> &S) {
     fn watch<'a>(&'a self, changed: Changed<'a>) -> BoxFuture<'a, ()> {
         Box::pin(self.1(&self.0).watch(changed))
     }
+
+    fn list<'a>(&'a self, below: (u64, &'a str), limit: usize) -> Call<'a, Vec<Listed>> {
+        Box::pin(self.1(&self.0).list(below, limit))
+    }
+
+    fn can_erase(&self) -> bool {
+        self.1(&self.0).can_erase()
+    }
+
+    fn erase<'a>(&'a self, id: &'a str, version: u64) -> Call<'a, bool> {
+        Box::pin(self.1(&self.0).erase(id, version))
+    }
+
+    fn relay<'a>(&'a self, relay: &'a Relay) -> Call<'a, ()> {
+        Box::pin(self.1(&self.0).relay(relay))
+    }
 }
 
 #[derive(Clone)]
 pub(crate) struct Storage {
     store: Arc<dyn DynStore>,
     timeout: Duration,
+    failures: Counter,
+    events_stored: Counter,
 }
 
 impl Storage {
     pub(crate) fn new(store: Arc<dyn DynStore>, timeout: Duration) -> Self {
-        Self { store, timeout }
+        Self { store, timeout, failures: Counter::default(), events_stored: Counter::default() }
+    }
+
+    pub(crate) fn failures(&self) -> u64 {
+        self.failures.get()
+    }
+
+    pub(crate) fn events_stored(&self) -> &Counter {
+        &self.events_stored
+    }
+
+    /// For the calls that have no deadline.
+    pub(crate) fn store(&self) -> &dyn DynStore {
+        &*self.store
     }
 
     /// A call that is ready at once costs no timer.
@@ -67,26 +103,53 @@ impl Storage {
         call: impl FnOnce(&'a dyn DynStore) -> Call<'a, T>,
     ) -> Result<T> {
         let mut call = call(&*self.store);
-        if let Poll::Ready(answer) = poll_fn(|cx| Poll::Ready(call.poll_unpin(cx))).await {
-            return Ok(answer?);
+        let answer = match poll_fn(|cx| Poll::Ready(call.poll_unpin(cx))).await {
+            Poll::Ready(answer) => answer,
+            Poll::Pending => {
+                Box::pin(tokio::time::timeout(self.timeout, call)).await.map_err(|_| {
+                    self.failures.add_one();
+                    Error::new(ErrorKind::Storage, "the store did not answer in time")
+                })?
+            }
+        };
+        if answer.as_ref().is_err_and(|error| !error.is_unsupported()) {
+            self.failures.add_one();
         }
-        let late = |_| Error::new(ErrorKind::Storage, "the store did not answer in time");
-        Ok(Box::pin(tokio::time::timeout(self.timeout, call)).await.map_err(late)??)
+        Ok(answer?)
     }
 
-    pub(crate) async fn watch(&self, changed: Changed<'_>) {
-        self.store.watch(changed).await;
+    /// The commit that follows `version` of a record that can be erased. It begins at the clock's
+    /// microseconds, so that no state of an earlier life, cached anywhere, has a current version.
+    pub(crate) fn step(&self, id: Arc<str>, version: u64, state: String) -> Commit {
+        let is_first = version == 0 && self.store.can_erase();
+        Commit {
+            is_first,
+            ..Commit::of(id, if is_first { micros_now().max(1) } else { version + 1 }, state)
+        }
     }
 
     /// Commits a record that has no log, and says whether `version` was the next.
     pub(crate) async fn save(&self, id: &str, version: u64, state: String) -> Result<bool> {
-        let commit = Commit { id: id.into(), version, state, holder: None, entries: Vec::new() };
-        Ok(self.ask(|store| store.commit(commit)).await? == Committed::Done)
+        Ok(self.ask(|store| store.commit(Commit::of(id, version, state))).await? == Committed::Done)
     }
 
     /// As [`Self::save`], where whoever writes at the same time writes the same.
     pub(crate) async fn overwrite(&self, id: &str, state: String) -> Result<()> {
         let version = self.ask(|store| store.load(id)).await?.map_or(0, |stored| stored.version);
         self.save(id, version + 1, state).await.map(drop)
+    }
+
+    /// Removes a record, or blanks it if the store cannot.
+    pub(crate) async fn clear(&self, id: &str) -> Result<()> {
+        match self.ask(|store| store.load(id)).await? {
+            Some(stored) if self.store.can_erase() => self.erase(id, stored.version).await,
+            Some(stored) => self.save(id, stored.version + 1, "null".into()).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) async fn erase(&self, id: &str, version: u64) -> Result<()> {
+        while self.ask(|store| store.erase(id, version)).await? {}
+        Ok(())
     }
 }

@@ -55,7 +55,7 @@ pub(crate) struct Guest {
 pub(crate) fn add_own(router: &mut Routes) {
     router.reserve::<m::ExecutorRegister>(|it, params, reply| match lock(&it.on_register).take() {
         Some(on_register) => {
-            it.connection.capabilities().clone_from(&params.capabilities);
+            it.connection.declare(params.capabilities.clone());
             let _ = on_register.send((params, reply));
         }
         None => reply.fail(&Error::refused(Code::INVALID_REQUEST, "already registered")),
@@ -68,13 +68,14 @@ pub(crate) fn add_own(router: &mut Routes) {
         answer(reply, it.clone().refresh_token(params.token))
     });
     router.reserve::<m::ExecutorCapabilitiesUpdate>(|it, params, _| {
-        *it.connection.capabilities() = params.capabilities
+        it.connection.declare(params.capabilities);
+        it.members.announce(it.connection.executor_id());
     });
     router.reserve_raw::<m::ExecutorClose>(|it, _, _| it.connection.close_for_good());
     router.reserve_raw::<m::SessionEventDelta>(|it, params, reply| {
         match decode::<SessionEventDeltaParams>(params) {
             Ok(delta) if params.contains(OVERTAKES) && delta.member(OVERTAKES).is_some() => {}
-            Ok(delta) => answer(reply, it.clone().relay(delta)),
+            Ok(delta) => answer(reply, it.clone().pass_on(delta)),
             Err(error) => reply.fail(&error),
         }
     });
@@ -221,10 +222,11 @@ impl Guest {
         });
     }
 
-    async fn relay(self: Arc<Self>, delta: SessionEventDeltaParams) -> Result<()> {
+    async fn pass_on(self: Arc<Self>, delta: SessionEventDeltaParams) -> Result<()> {
         if is_valid_id(&delta.session_id) {
             let caller = self.connection.caller(&delta.session_id);
-            self.members.logs().open(&delta.session_id).relay(caller, delta).await;
+            let (log, fleet) = (self.members.logs().open(&delta.session_id), self.members.fleet());
+            log.pass_on(caller, delta, |place, delta| fleet.pass_on(place, delta)).await;
         }
         Ok(())
     }

@@ -158,6 +158,7 @@ impl Server {
         let settings = self.members.settings();
         let socket = Socket::new(stream, unread, Role::Server, settings.max_frame_bytes);
         let peer = Peer::new("h_", settings.request_timeout, MAX_IN_FLIGHT);
+        peer.count_refusals_in(self.members.refusals());
         let connection = Connection::new(identity.executor_id().clone(), peer.clone(), protocol);
         let shared = (self.members.clone(), self.gate.clone(), self.hooks.clone());
         let guest = Guest::new(connection.into(), shared, identity.lifetime());
@@ -208,6 +209,14 @@ impl Server {
     }
 
     async fn judge_upgrade(
+        &self,
+        request: &Request,
+        known: Option<Identity>,
+    ) -> Result<Admitted, StatusCode> {
+        self.admit(request, known).await.inspect_err(|_| self.members.refusals().add_one())
+    }
+
+    async fn admit(
         &self,
         request: &Request,
         known: Option<Identity>,

@@ -9,11 +9,13 @@ use tracing::Instrument;
 
 use super::routes::{Guest, Registering, Routes, without_details};
 use crate::error::{Error, Result};
+use crate::harness::cluster::errands::Errands;
 use crate::harness::ledger::entry::Received;
 use crate::protocol::methods::{self as m, Kind, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     ExecutorRegisterParams, ExecutorRegisterResult, JsonRpcErrorCode as Code, Limits,
+    SessionCloseParams,
 };
 use crate::rpc::{Inbound, Peer, Reply, Socket, close, drive};
 use crate::support::{millis, new_id, timestamp_in};
@@ -33,7 +35,7 @@ impl Reception {
             if reply.kind() == Kind::Request { MAX_IN_FLIGHT } else { MAX_NOTIFICATIONS };
         match method {
             m::ExecutorRegister::NAME | m::ExecutorCapabilitiesUpdate::NAME => None,
-            _ if self.0.connection().info().is_none() => {
+            _ if !self.0.connection().is_registered() => {
                 Some(Error::refused(Code::INVALID_REQUEST, "register first"))
             }
             m::ExecutorHeartbeat::NAME | m::ExecutorClose::NAME => None,
@@ -86,19 +88,33 @@ pub(super) async fn serve(
         let Ok(Ok((params, reply))) = timeout(REGISTER_TIMEOUT, registering).await else {
             return peer.close(close::POLICY, "executor.register did not come in time");
         };
-        if let Err(error) = register(&guest, params).await {
-            reply.fail(&error);
-            let is_protocol = error.code() == Some(Code::UNSUPPORTED_PROTOCOL);
-            let code = if is_protocol { close::UNSUPPORTED_PROTOCOL } else { close::REFUSED };
-            return peer.close(code, "registration failed");
-        } else if !members.join(connection, || reply.ok(&greeting(&guest))) {
+        let (errands, to_close) = match register(&guest, params).await {
+            Ok(errands) => errands,
+            Err(error) => {
+                reply.fail(&error);
+                let is_protocol = error.code() == Some(Code::UNSUPPORTED_PROTOCOL);
+                let code = if is_protocol { close::UNSUPPORTED_PROTOCOL } else { close::REFUSED };
+                return peer.close(code, "registration failed");
+            }
+        };
+        let greet = || {
+            reply.ok(&greeting(&guest));
+            for session_id in
+                to_close.iter().filter(|_| m::SessionClose::INFO.exists_in(connection.protocol()))
+            {
+                drop(
+                    peer.call::<m::SessionClose>(&SessionCloseParams::new("withdrawn", session_id)),
+                );
+            }
+        };
+        if !members.join(connection, greet) {
             return;
         }
         tracing::info!(generation = connection.generation(), "registered");
         guest.tell_registered();
         tokio::select! {
             biased;
-            _ = async { tokio::join!(members.leases().review(connection), members.leases().keep(connection)) } => {}
+            _ = async { tokio::join!(members.leases().review(connection, errands), members.leases().keep(connection)) } => {}
             () = guest.token_expired() => peer.close(close::TOKEN_EXPIRED, "token expired"),
         }
     };
@@ -112,7 +128,7 @@ pub(super) async fn serve(
     let _ = driver.await;
 }
 
-async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<()> {
+async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<(Errands, Vec<String>)> {
     let (connection, resume) = (guest.connection(), params.resume.unwrap_or_default());
     let (executor_id, protocol) = (connection.executor_id(), connection.protocol());
     if params.protocol.as_str() != protocol {
@@ -129,9 +145,11 @@ async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<()> {
             "resume names an executor that is not the token's",
         ));
     }
-    let generation = guest.members().leases().take(executor_id).await.map_err(without_details)?;
+    let leases = guest.members().leases();
+    let generation = leases.take(executor_id).await.map_err(without_details)?;
+    let errands = leases.errands(executor_id).await.map_err(without_details)?;
     connection.register(generation, params.executor, &resume.active_sessions.unwrap_or_default());
-    Ok(())
+    Ok(errands)
 }
 
 fn greeting(guest: &Guest) -> ExecutorRegisterResult {

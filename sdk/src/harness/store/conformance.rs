@@ -2,13 +2,20 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
 
-use super::traits::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
-use crate::support::new_id;
+use super::relay::{Heard, Mailbag, Relay};
+use super::traits::{Commit, Committed, Listed, NewEntry, Store, StoreError, Versioned};
+use crate::support::{micros_now, new_id};
 
-/// Checks that `store` keeps the promises of [`Store`]. It writes under ids of its own, and leaves
+const RELAY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Checks that `store` keeps the promises of [`Store`], and of those optional methods that it has.
+/// It writes under ids of its own, and leaves
 /// what it wrote, so give it a store made for tests.
 ///
 /// # Errors
@@ -23,6 +30,9 @@ pub async fn check_conformance(store: &impl Store) -> Result<(), StoreError> {
     logs_are_read_in_pages(store).await?;
     long_logs_keep_apart(store).await?;
     open_sessions_are_listed(store).await?;
+    active_states_are_listed(store).await?;
+    logs_are_erased(store).await?;
+    letters_are_relayed(store).await?;
     one_of_a_race_wins(store).await
 }
 
@@ -46,7 +56,7 @@ fn step(id: &str, version: u64, first_position: u64, keys: &[&str]) -> Commit {
         json: position.to_string().into(),
     };
     let entries = (first_position..).zip(keys).map(entry).collect();
-    Commit { id: id.into(), version, state: state(version), holder: None, entries }
+    Commit { entries, ..Commit::of(id, version, state(version)) }
 }
 
 async fn whole_log(store: &impl Store, id: &str) -> Result<Vec<Arc<str>>, StoreError> {
@@ -161,4 +171,128 @@ async fn one_of_a_race_wins(store: &impl Store) -> Result<(), StoreError> {
         expect("only the winners append", whole_log(store, id).await?.len(), 3)?;
     }
     Ok(())
+}
+
+async fn active_states_are_listed(store: &impl Store) -> Result<(), StoreError> {
+    if store.list((0, ""), 1).await.is_err_and(|error| error.is_unsupported()) {
+        return Ok(());
+    }
+    // A stretch of the past that no other check has.
+    let (prefix, base) = (new_id("check"), fastrand::u64(1 << 32..micros_now().max(1 << 33)));
+    let id = |name: &str| format!("{prefix}{name}");
+    for (name, version, time) in [
+        ("B", 1, Some(5)),
+        ("a", 1, Some(5)),
+        ("c", 1, Some(1)),
+        ("c", 2, Some(9)),
+        ("c", 3, None),
+        ("d", 1, None),
+    ] {
+        let active_at = time.map(|time| base + time);
+        store.commit(Commit { active_at, ..step(&id(name), version, 0, &[]) }).await?;
+    }
+    let item = |name, time, version| Listed::new(id(name), base + time, state(version));
+    let expected = [item("c", 9, 3), item("a", 5, 1), item("B", 5, 1)];
+    let mut all = store.list((base + 10, ""), 9).await?;
+    all.retain(|listed| listed.id.starts_with(&prefix));
+    expect("the list has the latest time first", &all[..], &expected)?;
+    expect(
+        "a page keeps to its limit",
+        &store.list((base + 10, ""), 2).await?[..],
+        &expected[..2],
+    )?;
+    expect(
+        "a page begins after the last",
+        &store.list((base + 5, &id("a")), 1).await?[..],
+        &expected[2..],
+    )
+}
+
+async fn logs_are_erased(store: &impl Store) -> Result<(), StoreError> {
+    if !store.can_erase() {
+        return Ok(());
+    }
+    let (id, high) = (&new_id("check"), micros_now());
+    let neighbour = &format!("{id}0");
+    let first = |version, keys| Commit {
+        is_first: true,
+        active_at: Some(high),
+        ..step(id, version, 0, keys)
+    };
+    store.commit(step(neighbour, 1, 0, &["a"])).await?;
+    expect(
+        "a first commit has any version",
+        store.commit(first(high, &["a"])).await?,
+        Committed::Done,
+    )?;
+    expect(
+        "there is one first commit",
+        store.commit(first(high + 1, &[])).await?,
+        Committed::Conflict,
+    )?;
+    store
+        .commit(Commit { holder: Some(id.as_str().into()), ..step(id, high + 1, 1, &[""; 2500]) })
+        .await?;
+    expect("another version is not erased", store.erase(id, high).await?, false)?;
+    expect("another version is not erased", store.find(id, "a").await?, Some(0))?;
+    for _ in 0..=2501 {
+        if !store.erase(id, high + 1).await? {
+            break;
+        }
+    }
+    let listed =
+        store.list((high + 1, ""), 9).await.unwrap_or_default().iter().any(|it| it.id == *id);
+    let left = (store.load(id).await?, store.read(id, 0, 1).await?, store.find(id, "a").await?);
+    expect("nothing is left of what is erased", left, (None, Vec::new(), None))?;
+    expect(
+        "what is erased is not listed",
+        (listed, store.list_open(Some(id)).await?),
+        (false, Vec::new()),
+    )?;
+    let stale = store.commit(step(id, high + 2, 2501, &[""])).await?;
+    expect("what is erased takes no commit", stale, Committed::Conflict)?;
+    store.commit(first(high + 9, &["a", ""])).await?;
+    expect("an erased id begins anew", whole_log(store, id).await?.len(), 2)?;
+    expect("other logs stay", whole_log(store, neighbour).await?.len(), 1)
+}
+
+/// Has one end write to every process that it hears of, and the other listen.
+async fn letters_are_relayed(store: &impl Store) -> Result<(), StoreError> {
+    let mark = new_id("check");
+    let letters =
+        ["é".repeat(20_000), String::new(), String::new()].map(|it| format!("\"{mark}{it}\""));
+    let (mailbag, greeted) = (Arc::new(Mailbag::default()), std::sync::Mutex::new(Vec::new()));
+    let (bag, texts, (arrived, mut arrivals)) =
+        (mailbag.clone(), letters.clone(), mpsc::unbounded_channel());
+    let writer = Relay::new(mailbag, move |heard| {
+        let (Heard::Peers(peers), mut greeted) = (heard, crate::support::lock(&greeted)) else {
+            return;
+        };
+        for peer in peers.iter().filter(|peer| !greeted.contains(*peer)) {
+            texts.iter().for_each(|text| drop(bag.post(*peer, text.clone(), true)));
+        }
+        *greeted = peers.to_vec();
+    });
+    let reader = Relay::new(Arc::default(), move |heard| match heard {
+        Heard::Letter(_, text) if text.contains(&mark) => drop(arrived.send(text.to_owned())),
+        _ => {}
+    });
+    let mut got = Vec::new();
+    let read = async {
+        let all = async {
+            while got.len() < letters.len() && arrivals.recv_many(&mut got, 9).await > 0 {}
+        };
+        timeout(RELAY_TIMEOUT, all).await
+    };
+    let ended = tokio::select! {
+        biased;
+        ended = store.relay(&writer) => ended,
+        ended = store.relay(&reader) => ended,
+        _ = read => Ok(()),
+    };
+    match ended {
+        Err(error) if error.is_unsupported() => Ok(()),
+        ended => ended
+            .and_then(|()| expect("letters arrive whole, once and in order", &got[..], &letters)),
+    }
 }

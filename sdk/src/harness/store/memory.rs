@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
-use super::traits::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
+use super::traits::{Commit, Committed, Listed, NewEntry, Store, StoreError, Versioned};
 use crate::support::{debug_as, lock};
 
-/// Sessions in memory. Clones share them, and nothing is ever removed.
+/// Sessions in memory. Clones share them.
 #[derive(Clone, Default)]
 pub struct MemoryStore(Arc<Mutex<Tables>>);
 
@@ -16,6 +16,8 @@ struct Tables {
     sessions: HashMap<Arc<str>, Stored>,
     /// Holder and id.
     open: BTreeSet<(Arc<str>, Arc<str>)>,
+    /// Time and id.
+    active: BTreeSet<(u64, Arc<str>)>,
 }
 
 #[derive(Default)]
@@ -23,6 +25,7 @@ struct Stored {
     version: u64,
     state: String,
     holder: Option<Arc<str>>,
+    active_at: Option<u64>,
     log: Vec<Arc<str>>,
     /// A tree, so that nothing is ever rehashed. An executor's keys rise, and a node is searched
     /// from its first key on, so in reverse a new key finds its place at once.
@@ -60,15 +63,24 @@ impl MemoryStore {
 impl Store for MemoryStore {
     async fn load(&self, id: &str) -> Result<Option<Versioned>, StoreError> {
         let tables = lock(&self.0);
-        let stored = tables.sessions.get(id).filter(|stored| stored.version > 0);
-        Ok(stored.map(|stored| Versioned::new(stored.version, stored.state.clone())))
+        Ok(tables
+            .sessions
+            .get(id)
+            .map(|stored| Versioned::new(stored.version, stored.state.clone())))
     }
 
     async fn commit(&self, commit: Commit) -> Result<Committed, StoreError> {
-        let Tables { sessions, open } = &mut *lock(&self.0);
+        let Tables { sessions, open, active } = &mut *lock(&self.0);
         let stored = sessions.entry(commit.id.clone()).or_default();
-        if stored.version + 1 != commit.version || !stored.append(commit.entries) {
+        if stored.version != commit.replaces() || !stored.append(commit.entries) {
+            if stored.version == 0 {
+                sessions.remove(&commit.id);
+            }
             return Ok(Committed::Conflict);
+        }
+        if let Some(time) = commit.active_at {
+            stored.active_at.replace(time).map(|last| active.remove(&(last, commit.id.clone())));
+            active.insert((time, commit.id.clone()));
         }
         (stored.version, stored.state) = (commit.version, commit.state);
         if stored.holder != commit.holder {
@@ -99,6 +111,36 @@ impl Store for MemoryStore {
         let from_holder = tables.open.range((Arc::from(holder.unwrap_or("")), Arc::from(""))..);
         let held = from_holder.take_while(|(by, _)| holder.is_none_or(|holder| **by == *holder));
         Ok(held.map(|(holder, id)| (id.to_string(), holder.to_string())).collect())
+    }
+
+    async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
+        let tables = lock(&self.0);
+        let listed = |(time, id): &(u64, Arc<str>)| {
+            Some(Listed::new(id.to_string(), *time, tables.sessions.get(id)?.state.clone()))
+        };
+        Ok(tables
+            .active
+            .range(..(below.0, below.1.into()))
+            .rev()
+            .take(limit)
+            .filter_map(listed)
+            .collect())
+    }
+
+    fn can_erase(&self) -> bool {
+        true
+    }
+
+    async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
+        let mut tables = lock(&self.0);
+        let is_meant = tables.sessions.get(id).is_some_and(|stored| stored.version == version);
+        if let Some((id, stored)) = is_meant.then(|| tables.sessions.remove_entry(id)).flatten() {
+            stored.holder.as_ref().map(|holder| tables.open.remove(&(holder.clone(), id.clone())));
+            stored.active_at.map(|time| tables.active.remove(&(time, id)));
+            // A long log is freed outside the lock.
+            drop(tables);
+        }
+        Ok(false)
     }
 }
 

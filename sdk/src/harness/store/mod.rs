@@ -5,6 +5,7 @@ mod conformance;
 mod memory;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod relay;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod sql;
 #[cfg(feature = "sqlite")]
@@ -15,6 +16,8 @@ pub use conformance::check_conformance;
 pub use memory::MemoryStore;
 #[cfg(feature = "postgres")]
 pub use postgres::store::PostgresStore;
+pub(crate) use relay::{Heard, Mailbag, Receipt};
+pub use relay::{Letter, Relay};
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
-pub use traits::{Commit, Committed, NewEntry, Store, StoreError, Versioned};
+pub use traits::{Commit, Committed, Listed, NewEntry, Store, StoreError, Versioned};

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::traits::{Commit, Committed, NewEntry, StoreError, Versioned};
+use super::traits::{Commit, Committed, Listed, NewEntry, StoreError, Versioned};
 
 const MAX_GROUP_COMMITS: usize = 256;
 const MAX_GROUP_ENTRIES: usize = 1024;
@@ -12,6 +12,9 @@ const MAX_GROUP_BYTES: usize = 16 << 20;
 /// So many commits that came during a write are a group already. Theirs then runs beside the acks
 /// of the last, and not after them.
 const BACKLOG: usize = 4;
+
+/// What one call of `erase` removes.
+pub(super) const ERASED_AT_A_TIME: i64 = 1000;
 
 pub(super) type Outcome = Result<Committed, StoreError>;
 type Queued = (Commit, oneshot::Sender<Outcome>);
@@ -122,6 +125,10 @@ pub(super) fn text(bytes: Vec<u8>) -> Result<String, StoreError> {
 
 pub(super) fn versioned((version, state): (i64, Vec<u8>)) -> Result<Versioned, StoreError> {
     Ok(Versioned::new(version.unsigned_abs(), text(state)?))
+}
+
+pub(super) fn listed((id, time, state): (Vec<u8>, i64, Vec<u8>)) -> Result<Listed, StoreError> {
+    Ok(Listed::new(text(id)?, time.unsigned_abs(), text(state)?))
 }
 
 pub(super) fn text_pairs(

@@ -5,17 +5,23 @@ use std::sync::Arc;
 
 use sqlx::error::ErrorKind::{NotNullViolation, UniqueViolation};
 use sqlx::sqlite::SqlitePoolOptions;
-use sqlx::{QueryBuilder, SqliteConnection, SqlitePool};
+use sqlx::{Connection, QueryBuilder, SqliteConnection, SqlitePool};
+use tokio::sync::Mutex;
 
 use super::sql::{
-    CommitQueue, GroupWriter, Outcome, entries_of, signed, text, text_pairs, versioned,
+    CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, entries_of, listed, signed, text,
+    text_pairs, versioned,
 };
-use super::traits::{Commit, Committed, Store, StoreError, Versioned};
+use super::traits::{Commit, Committed, Listed, Store, StoreError, Versioned};
 use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
 
 /// An index by position would cost a page for each session in each commit. So `positions` is filled
 /// once in this many entries, and a read also scans those after `indexed`.
 const MAX_UNINDEXED: usize = 512;
+const INDEX_POSITIONS: &str = "
+    INSERT OR IGNORE INTO positions SELECT id, position, serial FROM entries
+    WHERE serial > (SELECT serial FROM indexed);
+    UPDATE indexed SET serial = coalesce((SELECT max(serial) FROM entries), 0);";
 
 const FORMAT: Format = Format {
     name: "SQLite store",
@@ -35,9 +41,20 @@ const FORMAT: Format = Format {
         ) STRICT, WITHOUT ROWID;
         CREATE TABLE indexed (serial INTEGER NOT NULL) STRICT;
         INSERT INTO indexed VALUES (0);
-        CREATE UNIQUE INDEX entry_keys ON entries (key, id) WHERE key IS NOT NULL"],
-    locking: "PRAGMA locking_mode = NORMAL",
+        CREATE UNIQUE INDEX entry_keys ON entries (key, id) WHERE key IS NOT NULL",
+    // SQLite gives the serials of deleted last rows out again, so `indexed` must fall with them.
+    "
+        DELETE FROM states WHERE substr(id, 1, 6) = CAST('input:' AS BLOB) AND state = CAST('null' AS BLOB);
+        ALTER TABLE states ADD COLUMN active_at INTEGER;
+        UPDATE states SET active_at = unixepoch() * 1000000 WHERE substr(id, 1, 8) = CAST('session:' AS BLOB);
+        CREATE INDEX active_states ON states (active_at, id) WHERE active_at IS NOT NULL;
+        CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
+            DELETE FROM positions WHERE id = old.id AND position = old.position;
+            UPDATE indexed SET serial = min(serial, coalesce((SELECT max(serial) FROM entries), 0));
+        END"],
+    locking: "PRAGMA locking_mode = NORMAL; PRAGMA secure_delete = ON",
     vacuum: "PRAGMA auto_vacuum = NONE",
+    checked_bytes: 4 << 20,
 };
 
 /// Sessions in a SQLite file, for one harness process. A commit returns once it is synced to disk.
@@ -46,22 +63,27 @@ const FORMAT: Format = Format {
 pub struct SqliteStore {
     readers: SqlitePool,
     commits: CommitQueue,
+    /// A fair lock, so that erasing and committing take turns.
+    writer: Arc<Mutex<Writer>>,
 }
 
 impl SqliteStore {
-    /// Opens the file and checks it through, or makes it, readable by its owner alone. Cancel safe.
+    /// Opens the file, or makes it, readable by its owner alone. One of up to 4 MiB is checked
+    /// through. Cancel safe.
     ///
     /// # Errors
     /// [`ErrorKind::Storage`](crate::ErrorKind::Storage) if it cannot be opened, is damaged, is of a
     /// newer format or is some other database. The file is then left as it was.
     pub async fn open(path: impl AsRef<Path>) -> crate::error::Result<Self> {
         let path = path.as_ref();
-        let writer = FORMAT.open(path).await?;
+        let connection = FORMAT.open(path).await?;
+        let writer = Arc::new(Mutex::new(Writer { connection, unindexed: MAX_UNINDEXED }));
         let file = std::path::absolute(path).map_err(|error| FORMAT.refusal(path, error))?;
         let pool = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
         Ok(Self {
             readers: pool.connect_lazy_with(options(&file)),
-            commits: CommitQueue::spawn(Writer { connection: writer, unindexed: MAX_UNINDEXED }),
+            commits: CommitQueue::spawn(writer.clone()),
+            writer,
         })
     }
 }
@@ -111,21 +133,71 @@ impl Store for SqliteStore {
         };
         text_pairs(query.fetch_all(&self.readers).await.map_err(StoreError::unavailable)?)
     }
+
+    async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
+        let sql = "SELECT id, active_at, state FROM states
+                   WHERE active_at IS NOT NULL AND (active_at, id) < (?, ?)
+                   ORDER BY active_at DESC, id DESC LIMIT ?";
+        let query = sqlx::query_as(sql).bind(signed(below.0)).bind(below.1.as_bytes());
+        let rows = query.bind(signed(limit as u64)).fetch_all(&self.readers).await;
+        rows.map_err(StoreError::unavailable)?.into_iter().map(listed).collect()
+    }
+
+    fn can_erase(&self) -> bool {
+        true
+    }
+
+    async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
+        let (writer, id) = (self.writer.clone(), id.to_owned());
+        // In a task, so that no dropped call leaves the connection in a transaction.
+        let erased = tokio::spawn(async move { writer.lock().await.erase(&id, version).await });
+        erased.await.map_err(StoreError::unavailable)?.map_err(StoreError::unavailable)
+    }
 }
 
+#[derive(Debug)]
 struct Writer {
     connection: SqliteConnection,
     /// Entries since `positions` was brought up to date. An earlier process may have left some.
     unindexed: usize,
 }
 
-impl GroupWriter for Writer {
+impl GroupWriter for Arc<Mutex<Writer>> {
+    async fn write(&mut self, group: &[Commit]) -> Outcome {
+        self.lock().await.write(group).await
+    }
+}
+
+impl Writer {
+    async fn erase(&mut self, id: &str, version: u64) -> sqlx::Result<bool> {
+        let (id, mut change) =
+            (id.as_bytes(), self.connection.begin_with("BEGIN IMMEDIATE").await?);
+        let meant = sqlx::query("SELECT 1 FROM states WHERE id = ? AND version = ?").bind(id);
+        if meant.bind(signed(version)).fetch_optional(&mut *change).await?.is_none() {
+            return change.rollback().await.map(|()| false);
+        }
+        sqlx::raw_sql(INDEX_POSITIONS).execute(&mut *change).await?;
+        let some = "DELETE FROM entries WHERE serial IN (SELECT serial FROM positions WHERE id = ? LIMIT ?)";
+        let erased =
+            sqlx::query(some).bind(id).bind(ERASED_AT_A_TIME).execute(&mut *change).await?;
+        let has_more = erased.rows_affected().cast_signed() == ERASED_AT_A_TIME;
+        if !has_more {
+            sqlx::query("DELETE FROM states WHERE id = ?").bind(id).execute(&mut *change).await?;
+        }
+        change.commit().await?;
+        if !has_more {
+            // The journal still has the pages as they were.
+            sqlx::raw_sql("PRAGMA wal_checkpoint(TRUNCATE)").execute(&mut self.connection).await?;
+        }
+        Ok(has_more)
+    }
+
     async fn write(&mut self, group: &[Commit]) -> Outcome {
         // OR FAIL spares SQLite a journal for each statement. A failure rolls all back anyway.
         let mut script = QueryBuilder::new(
             "BEGIN IMMEDIATE;
-             INSERT OR FAIL INTO states SELECT column1,
-                 iif(column2 - 1 = coalesce((SELECT version FROM states WHERE id = column1), 0), column2, NULL),
+             INSERT OR FAIL INTO states (id, version, holder, state) SELECT column1,
+                 iif(column5 = coalesce((SELECT version FROM states WHERE id = column1), 0), column2, NULL),
                  column3, column4
              FROM (",
         );
@@ -133,11 +205,21 @@ impl GroupWriter for Writer {
             row.push_bind(commit.id.as_bytes()).push_bind(signed(commit.version));
             row.push_bind(commit.holder.as_deref().map(str::as_bytes))
                 .push_bind(commit.state.as_bytes());
+            row.push_bind(signed(commit.replaces()));
         });
         script.push(
             ") WHERE true ON CONFLICT (id) DO UPDATE
              SET version = excluded.version, holder = excluded.holder, state = excluded.state;",
         );
+        // Apart, since SQLite rewrites an index for a column that is set to what it was.
+        let active: Vec<_> = group.iter().filter_map(|it| Some((&it.id, it.active_at?))).collect();
+        if !active.is_empty() {
+            script.push("UPDATE OR FAIL states SET active_at = column2 FROM (");
+            script.push_values(active, |mut row, (id, time)| {
+                row.push_bind(id.as_bytes()).push_bind(signed(time));
+            });
+            script.push(") WHERE id = column1;");
+        }
         let entries = entries_of(group);
         for entries in entries.chunks(ROWS_PER_STATEMENT) {
             script.push("INSERT OR FAIL INTO entries (id, position, key, json) ").push_values(
@@ -153,11 +235,7 @@ impl GroupWriter for Writer {
         let unindexed = self.unindexed + entries.len();
         let is_due = unindexed >= MAX_UNINDEXED;
         if is_due {
-            script.push(
-                "INSERT OR IGNORE INTO positions SELECT id, position, serial FROM entries
-                 WHERE serial > (SELECT serial FROM indexed);
-                 UPDATE indexed SET serial = coalesce((SELECT max(serial) FROM entries), 0);",
-            );
+            script.push(INDEX_POSITIONS);
         }
         if let Err(error) = commit_script(&mut self.connection, script).await {
             return match error.as_database_error().map(|error| error.kind()) {

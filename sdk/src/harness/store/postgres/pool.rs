@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::error::SqlState;
@@ -21,6 +21,7 @@ use crate::support::lock;
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 /// A connection that was idle for longer is tried before it is trusted, for as long again.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
+const WAITING_NOTICES: usize = 1024;
 
 /// The server gives up before we do, so that no backend is left waiting. Every statement has an
 /// index, which a plan made while a table was tiny would pass over for good. What the URL's
@@ -29,8 +30,10 @@ const SESSION_SETTINGS: &str = "
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('lock_timeout', '3s'), ('statement_timeout', '14s'),
         ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10'),
-        ('tcp_keepalives_count', '3'), ('enable_seqscan', 'off'), ('jit', 'off')
-    ) AS ours (name, wanted) USING (name) WHERE source <> 'client'";
+        ('tcp_keepalives_count', '3'), ('enable_seqscan', 'off'), ('jit', 'off'),
+        ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off')
+    ) AS ours (name, wanted) USING (name) WHERE source <> 'client';
+    SET bma.format = 2";
 /// `bma_entries` has two indexes with `id`, and a tiny table does not tell them apart.
 const READER_SETTINGS: &str = "SET plan_cache_mode = force_custom_plan";
 
@@ -75,18 +78,46 @@ impl std::error::Error for Failure {}
 /// The socket closes when the task's handle is dropped.
 pub(super) async fn connect(
     server: &Server,
-    notified: impl Fn(Notification) + Send + 'static,
+    notices: Option<mpsc::Sender<Notification>>,
 ) -> Result<(Client, AbortOnDropHandle<()>), Failure> {
     let (client, mut connection) = timeout(server.patience(), server.connect()).await??;
     let task = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-            if let AsyncMessage::Notification(notice) = message {
-                notified(notice);
+            if let (AsyncMessage::Notification(notice), Some(notices)) = (message, &notices) {
+                let _ = notices.send(notice).await;
             }
         }
     }));
     timeout(PATIENCE, client.batch_execute(SESSION_SETTINGS)).await??;
     Ok((client, task))
+}
+
+/// A connection that listens. It reads no more while its notices are not taken.
+pub(super) struct Listener {
+    client: Client,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Listener {
+    /// `statements` say what it listens to. The notices end with the connection.
+    pub(super) async fn open(
+        server: &Server,
+        statements: &str,
+    ) -> Result<(Self, mpsc::Receiver<Notification>), Failure> {
+        let (sender, notices) = mpsc::channel(WAITING_NOTICES);
+        let (client, _task) = connect(server, Some(sender)).await?;
+        let listener = Self { client, _task };
+        listener.execute(statements).await.map(|()| (listener, notices))
+    }
+
+    pub(super) async fn execute(&self, statements: &str) -> Result<(), Failure> {
+        Ok(timeout(PATIENCE, self.client.batch_execute(statements)).await??)
+    }
+
+    /// Silence can also be a link that died without closing.
+    pub(super) async fn check(&self) -> Result<(), Failure> {
+        Ok(timeout(PATIENCE, self.client.check_connection()).await??)
+    }
 }
 
 struct Connection {
@@ -160,7 +191,7 @@ impl Pool {
             }
             lock(&self.idle).clear();
         }
-        let (client, _task) = connect(&self.server, drop).await?;
+        let (client, _task) = connect(&self.server, None).await?;
         if self.is_for_reading {
             timeout(PATIENCE, client.batch_execute(READER_SETTINGS)).await??;
         }

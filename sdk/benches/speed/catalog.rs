@@ -1,0 +1,86 @@
+//! What a page of the list, a placement and a delete cost in a store of many sessions.
+
+use std::time::Instant;
+
+use bma_executor_sdk::executor::Client;
+use bma_executor_sdk::harness::store::{PostgresStore, SqliteStore};
+use bma_executor_sdk::harness::{Harness, Session};
+use bma_executor_sdk::protocol::types::AgentCapability;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::runtime::Runtime;
+
+use crate::ours::Talker;
+use crate::{Result, percentile};
+
+const SAMPLES: usize = 50;
+
+pub(crate) struct Filled {
+    harness: Harness,
+    runtime: Runtime,
+    _folder: tempfile::TempDir,
+}
+
+async fn await_end(session: &Session) {
+    let mut updates = session.subscribe(0);
+    while updates.next().await.is_some_and(|update| update.turn_outcome().is_none()) {}
+}
+
+impl Filled {
+    /// In SQLite, or with a URL in a new schema of that database. Each session has had one turn.
+    pub(crate) fn new(url: Option<&str>, count: usize) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let _folder = crate::disk::folder()?;
+        let harness = runtime.block_on(async {
+            let harness = match url {
+                None => Harness::new(SqliteStore::open(_folder.path().join("store")).await?),
+                Some(url) => {
+                    Harness::new(PostgresStore::connect(&in_new_schema(url, count).await?).await?)
+                }
+            };
+            let client = Client::over(harness.pair("e"))
+                .serve_agent(Talker(None), AgentCapability::new(true));
+            tokio::spawn(client.run());
+            let executor = harness.wait_for("e").await?;
+            let turns = stream::iter(0..count).map(async |_| {
+                let session = executor.session(&fastrand::u64(..).to_string());
+                session.send("1").await?;
+                await_end(&session).await;
+                Result::Ok(())
+            });
+            turns.buffer_unordered(64).try_collect::<()>().await.map(|()| harness.clone())
+        })?;
+        Ok(Self { harness, runtime, _folder })
+    }
+
+    /// The median microseconds of each.
+    pub(crate) fn times(&self) -> Result<[f64; 3]> {
+        let (mut times, mut after) = ([const { Vec::new() }; 3], None);
+        self.runtime.block_on(async {
+            for _ in 0..SAMPLES {
+                let began = Instant::now();
+                after = self.harness.sessions(after.as_deref(), 50).await?.next;
+                let (listed, session) =
+                    (began.elapsed(), self.harness.pool().session(&fastrand::u64(..).to_string()));
+                session.send("1").await?;
+                let placed = began.elapsed() - listed;
+                await_end(&session).await;
+                let began = Instant::now();
+                session.delete().await?;
+                for (times, time) in times.iter_mut().zip([listed, placed, began.elapsed()]) {
+                    times.push(time.as_secs_f64() * 1e6);
+                }
+            }
+            Ok(times.map(|times| percentile(times, 0.5)))
+        })
+    }
+}
+
+async fn in_new_schema(url: &str, count: usize) -> Result<String> {
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
+    tokio::spawn(connection);
+    let name = format!("bench_{count}");
+    client
+        .batch_execute(&format!("DROP SCHEMA IF EXISTS {name} CASCADE; CREATE SCHEMA {name}"))
+        .await?;
+    Ok(format!("{url}{}options=-csearch_path%3D{name}", if url.contains('?') { '&' } else { '?' }))
+}

@@ -1,0 +1,228 @@
+//! The other processes that share the store: their executors, the sessions that they follow, and
+//! our calls to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
+
+use super::letters::{Message, Request};
+use super::presence::Presence;
+use crate::error::{Error, ErrorKind, Result};
+use crate::harness::log::session_log::Place;
+use crate::harness::store::{Mailbag, Receipt};
+use crate::json::to_json;
+use crate::protocol::types::SessionEventDeltaParams;
+use crate::support::{Counter, lock};
+
+/// While this much is unsent, deltas are dropped.
+const MAX_BYTES_AHEAD_OF_A_DELTA: usize = 1 << 20;
+/// The most that may be unsent with a call, that call included.
+const MAX_BYTES_WITH_A_CALL: usize = 64 << 20;
+
+#[derive(Default)]
+pub(crate) struct Fleet {
+    state: Mutex<State>,
+    mailbag: Arc<Mailbag>,
+    relayed_calls: Counter,
+    /// Rung when an executor comes, in any process, and when the fleet is known.
+    on_change: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    peers: BTreeMap<u64, Process>,
+    /// Those that were there at the start, and have yet to name their executors.
+    awaited: Option<BTreeSet<u64>>,
+    /// By session: how many subscribers this process has.
+    subscribers: BTreeMap<Arc<str>, usize>,
+    last_call: u64,
+}
+
+#[derive(Default)]
+struct Process {
+    executors: BTreeMap<Arc<str>, Presence>,
+    follows: BTreeSet<Arc<str>>,
+    calls: BTreeMap<u64, (Receipt, Answered)>,
+}
+
+type Answered = oneshot::Sender<Result<Box<RawValue>>>;
+
+/// While it lives, the other processes send a session's deltas.
+pub(crate) struct Following(Arc<Fleet>, Arc<str>);
+
+impl Fleet {
+    pub(crate) fn mailbag(&self) -> Arc<Mailbag> {
+        self.mailbag.clone()
+    }
+
+    pub(crate) fn on_change(&self) -> &Notify {
+        &self.on_change
+    }
+
+    pub(crate) fn relayed_calls(&self) -> u64 {
+        self.relayed_calls.get()
+    }
+
+    pub(crate) fn peers(&self) -> Vec<u64> {
+        lock(&self.state).peers.keys().copied().collect()
+    }
+
+    /// Gives those that are new, and says whether any has gone.
+    pub(crate) fn set_peers(&self, peers: &[u64]) -> (Vec<u64>, bool) {
+        let State { peers: known, awaited, subscribers, .. } = &mut *lock(&self.state);
+        let gone: BTreeMap<_, _>;
+        (*known, gone) = std::mem::take(known).into_iter().partition(|(it, _)| peers.contains(it));
+        let has_lost_any = !gone.is_empty();
+        for (peer, process) in gone {
+            self.mailbag.discard_for(peer);
+            for (receipt, answer) in process.calls.into_values() {
+                let kind = if receipt.may_have_been_sent() {
+                    ErrorKind::OutcomeUnknown
+                } else {
+                    ErrorKind::Offline
+                };
+                let _ = answer.send(Err(Error::new(
+                    kind,
+                    "the process that had the executor is out of reach",
+                )));
+            }
+        }
+        let new: Vec<_> = peers.iter().copied().filter(|peer| !known.contains_key(peer)).collect();
+        for &peer in &new {
+            known.insert(peer, Process::default());
+            subscribers.keys().for_each(|id| self.post(peer, &Message::Follows(id.clone(), true)));
+        }
+        awaited
+            .get_or_insert_with(|| new.iter().copied().collect())
+            .retain(|it| peers.contains(it));
+        self.on_change.notify_waiters();
+        (new, has_lost_any)
+    }
+
+    /// Whether the executors that other processes had at the start are known.
+    pub(crate) fn is_known(&self) -> bool {
+        lock(&self.state).awaited.as_ref().is_some_and(BTreeSet::is_empty)
+    }
+
+    /// With `None`, any.
+    pub(crate) fn stop_awaiting(&self, peer: Option<u64>) {
+        lock(&self.state)
+            .awaited
+            .get_or_insert_default()
+            .retain(|it| peer.is_some_and(|peer| peer != *it));
+        self.on_change.notify_waiters();
+    }
+
+    pub(crate) fn post(&self, peer: u64, message: &Message) {
+        self.mailbag.post(peer, to_json(message), true);
+    }
+
+    pub(crate) fn post_to_all(&self, message: impl Fn() -> Message) {
+        lock(&self.state).peers.keys().for_each(|peer| self.post(*peer, &message()));
+    }
+
+    pub(crate) fn note_executor(
+        &self,
+        peer: u64,
+        executor_id: Arc<str>,
+        presence: Option<Presence>,
+    ) {
+        if let Some(process) = lock(&self.state).peers.get_mut(&peer) {
+            process.executors.remove(&executor_id);
+            process.executors.extend(presence.map(|presence| (executor_id, presence)));
+        }
+        self.on_change.notify_waiters();
+    }
+
+    /// The process with its newest connection.
+    pub(crate) fn locate(&self, executor_id: &str) -> Option<(u64, Presence)> {
+        let state = lock(&self.state);
+        let all = state
+            .peers
+            .iter()
+            .filter_map(|(peer, it)| Some((*peer, it.executors.get(executor_id)?)));
+        all.max_by_key(|(_, presence)| presence.generation).map(|(peer, it)| (peer, it.clone()))
+    }
+
+    pub(crate) fn executor_ids(&self) -> BTreeSet<Arc<str>> {
+        lock(&self.state).peers.values().flat_map(|it| it.executors.keys().cloned()).collect()
+    }
+
+    pub(crate) fn follow(self: &Arc<Self>, session_id: &Arc<str>) -> Following {
+        self.count_subscriber(session_id, 1);
+        Following(self.clone(), session_id.clone())
+    }
+
+    fn count_subscriber(&self, session_id: &Arc<str>, change: isize) {
+        let State { peers, subscribers, .. } = &mut *lock(&self.state);
+        let before = subscribers.remove(session_id).unwrap_or(0);
+        let count = before.saturating_add_signed(change);
+        subscribers.extend((count > 0).then(|| (session_id.clone(), count)));
+        for peer in peers.keys().filter(|_| before == 0 || count == 0) {
+            self.post(*peer, &Message::Follows(session_id.clone(), count > 0));
+        }
+    }
+
+    pub(crate) fn note_follower(&self, peer: u64, session_id: Arc<str>, follows: bool) {
+        if let Some(process) = lock(&self.state).peers.get_mut(&peer) {
+            process.follows.remove(&session_id);
+            process.follows.extend(follows.then_some(session_id));
+        }
+    }
+
+    pub(crate) fn pass_on(&self, place: Place, delta: &Arc<SessionEventDeltaParams>) {
+        for (peer, process) in &lock(&self.state).peers {
+            if process.follows.contains(&*delta.session_id)
+                && self.mailbag.bytes() <= MAX_BYTES_AHEAD_OF_A_DELTA
+            {
+                self.mailbag.post(*peer, to_json(&Message::Delta(place, delta.clone())), false);
+            }
+        }
+    }
+
+    /// The call is on its way when this returns.
+    pub(crate) fn call(
+        self: &Arc<Self>,
+        peer: u64,
+        request: Request,
+        patience: Duration,
+    ) -> Result<impl Future<Output = Result<Box<RawValue>>> + use<>> {
+        let (State { peers, last_call, .. }, bytes) =
+            (&mut *lock(&self.state), request.params.get().len());
+        if bytes > MAX_BYTES_WITH_A_CALL {
+            return Err(Error::too_large(format!(
+                "a relayed call has at most {MAX_BYTES_WITH_A_CALL} bytes"
+            )));
+        }
+        let has_room = self.mailbag.bytes() + bytes <= MAX_BYTES_WITH_A_CALL;
+        let unsent = || Error::new(ErrorKind::Offline, "the call cannot be relayed now");
+        let process = peers.get_mut(&peer).filter(|_| has_room).ok_or_else(unsent)?;
+        *last_call += 1;
+        let (fleet, number, (answered, answer)) = (self.clone(), *last_call, oneshot::channel());
+        let receipt = self.mailbag.post(peer, to_json(&Message::Call(number, request)), true);
+        process.calls.insert(number, (receipt, answered));
+        self.relayed_calls.add_one();
+        Ok(async move {
+            timeout(patience, answer).await.ok().and_then(Result::ok).unwrap_or_else(|| {
+                let late = Error::new(ErrorKind::OutcomeUnknown, "no answer came in time");
+                fleet.note_answer(peer, number, Err(late.clone()));
+                Err(late)
+            })
+        })
+    }
+
+    pub(crate) fn note_answer(&self, peer: u64, number: u64, answer: Result<Box<RawValue>>) {
+        let call = lock(&self.state).peers.get_mut(&peer).and_then(|it| it.calls.remove(&number));
+        let _ = call.map(|(_, answered)| answered.send(answer));
+    }
+}
+
+impl Drop for Following {
+    fn drop(&mut self) {
+        self.0.count_subscriber(&self.1, -1);
+    }
+}

@@ -1,0 +1,108 @@
+//! Keeps the store's relay running, and acts on what other processes write.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::fleet::Fleet;
+use super::letters::{Failure, Message};
+use super::members::Members;
+use super::remote;
+use crate::harness::log::session_log::Live;
+use crate::harness::log::storage::Storage;
+use crate::harness::store::{Heard, Relay};
+use crate::harness::tasks::run_in_order;
+use crate::support::Backoff;
+
+/// How long after the start a call may wait to learn where its executor is.
+const INTRODUCTIONS: Duration = Duration::from_secs(3);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+
+pub(crate) fn start(members: &Arc<Members>) {
+    let (fleet, tasks) = (members.fleet().clone(), members.logs().tasks());
+    tasks.spawn(keep_linked(
+        Arc::downgrade(members),
+        fleet.clone(),
+        members.logs().storage().clone(),
+    ));
+    tasks.spawn(async move {
+        sleep(INTRODUCTIONS).await;
+        fleet.stop_awaiting(None);
+    });
+}
+
+async fn keep_linked(members: Weak<Members>, fleet: Arc<Fleet>, storage: Storage) {
+    /// Also when the harness stops, so that no call is left waiting.
+    struct Unlink<'a>(&'a Fleet);
+    impl Drop for Unlink<'_> {
+        fn drop(&mut self) {
+            self.0.set_peers(&[]);
+        }
+    }
+    let relay = Relay::new(fleet.mailbag(), move |heard| {
+        members.upgrade().iter().for_each(|it| hear(it, &heard))
+    });
+    let (mut failures, mut last_cause) = (0_u32, String::new());
+    loop {
+        let (began, unlink) = (Instant::now(), Unlink(&fleet));
+        let error = match storage.store().relay(&relay).await {
+            Err(error) if !error.is_unsupported() => error,
+            _ => return,
+        };
+        drop(unlink);
+        if began.elapsed() > Duration::from_secs(60) {
+            (failures, last_cause) = (0, String::new());
+        }
+        if std::mem::replace(&mut last_cause, error.to_string()) != last_cause {
+            tracing::warn!(cause = ?last_cause, "other harness processes are out of reach");
+        }
+        sleep(RETRY.delay(failures)).await;
+        failures = failures.saturating_add(1);
+    }
+}
+
+fn hear(members: &Arc<Members>, heard: &Heard<'_>) {
+    match *heard {
+        Heard::Peers(peers) => {
+            let (new, has_lost_any) = members.fleet().set_peers(peers);
+            new.into_iter().for_each(|peer| members.introduce_to(peer));
+            // It may have died between a commit and its notice.
+            has_lost_any.then(|| members.logs().wake(None));
+        }
+        Heard::Letter(from, text) => match serde_json::from_str(text) {
+            Ok(message) => act_on(members, from, message),
+            Err(_) => tracing::warn!("a letter from another process cannot be read"),
+        },
+    }
+}
+
+fn act_on(members: &Arc<Members>, from: u64, message: Message) {
+    let fleet = members.fleet();
+    match message {
+        Message::Executor(id, presence) => {
+            let generation = presence.as_ref().map_or(0, |presence| presence.generation);
+            members
+                .get(&id)
+                .filter(|ours| ours.generation() < generation)
+                .inspect(|it| it.close_as_replaced());
+            fleet.note_executor(from, id, presence);
+        }
+        Message::AllTold => fleet.stop_awaiting(Some(from)),
+        Message::Follows(session_id, follows) => fleet.note_follower(from, session_id, follows),
+        Message::Delta(place, delta) => {
+            members.logs().publish(&delta.session_id, Live::Delta(place, delta.clone()))
+        }
+        Message::Disconnect(id) => members.get(&id).iter().for_each(|it| it.close_as_drained()),
+        Message::Call(number, request) => {
+            let members = members.clone();
+            run_in_order(async move {
+                let answer = remote::call_here(&members, request).await.map_err(Failure::from);
+                members.fleet().post(from, &Message::Answer(number, answer));
+            });
+        }
+        Message::Answer(number, answer) => {
+            fleet.note_answer(from, number, answer.map_err(Into::into))
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! A conversation, as an application sees it.
+
+pub(super) mod catalog;
+pub(super) mod handle;
+pub(super) mod message;
+mod removal;
+pub(super) mod sending;
