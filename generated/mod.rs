@@ -21,6 +21,17 @@ pub mod capability;
     deprecated
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
+pub mod cases;
+#[rustfmt::skip]
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_variables,
+    unreachable_pub,
+    non_camel_case_types,
+    deprecated
+)]
+#[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 mod messages;
 #[rustfmt::skip]
 #[allow(

@@ -1,6 +1,9 @@
 //! JSON text. `RawValue` reads all that it is given once more, so the sdk keeps plain strings.
 
 use serde::Serialize;
+use serde_json::value::RawValue;
+
+use crate::error::{Error, ErrorKind, Result};
 
 /// The members that a later release has stored in a record. They must survive its rewriting.
 pub(crate) type Unknown = std::collections::BTreeMap<String, serde_json::Value>;
@@ -11,6 +14,11 @@ pub(crate) fn to_json(value: &impl Serialize) -> String {
     let mut json = Vec::with_capacity(384);
     value.write_json(&mut json);
     String::from_utf8(json).unwrap_or_default()
+}
+
+/// For a value of the user's, which can fail.
+pub(crate) fn to_raw(value: &impl Serialize) -> Result<Box<RawValue>> {
+    serde_json::value::to_raw_value(value).map_err(|error| Error::new(ErrorKind::Invalid, error))
 }
 
 /// What a frame can carry.

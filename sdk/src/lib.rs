@@ -29,6 +29,7 @@
 //! | `sqlite` | The executor's outbox file, and the harness's SQLite store |
 //! | `postgres` | The harness's PostgreSQL store |
 //! | `axum08` | The harness as a route of an axum 0.8 app |
+//! | `tools` | Assigned sessions and tool calls, at either end |
 //! | `regenerate` | Bindings made during the build, from `BMA_CONTRACT_DIR` if that is set |
 //!
 //! All that is `async` here needs a tokio runtime with its timers on.
@@ -52,6 +53,8 @@ mod support;
 pub mod testing;
 #[cfg(any(feature = "executor", feature = "postgres"))]
 mod tls;
+#[cfg(feature = "tools")]
+pub mod tools;
 
 pub use bma_executor_protocol as protocol;
 pub use error::{Error, ErrorKind, Result};

@@ -47,4 +47,6 @@ mod manual {
     struct Fleet;
     #[doc = include_str!("../../docs/hosting.md")]
     struct Hosting;
+    #[doc = include_str!("../../docs/tools.md")]
+    struct Tools;
 }

@@ -1,5 +1,6 @@
 //! Turns the model into Rust source files.
 
+mod cases;
 mod docs;
 mod enums;
 mod fields;
@@ -79,6 +80,11 @@ fn emit(contract: &Contract) -> Result<Files> {
         files.add_rust(&format!("types/{name}.rs"), &pretty(module)?);
     }
 
+    let cases = cases::markers(contract);
+    if let Some(cases) = &cases {
+        files.add_rust("cases.rs", &pretty(cases.clone())?);
+    }
+
     let results = methods::result_types(contract);
     let messages = WAYS.map(|way| methods::message_enum(contract, way));
     let messages = quote! {
@@ -90,7 +96,7 @@ fn emit(contract: &Contract) -> Result<Files> {
     };
     let ends = WAYS.map(|way| stubs::end(contract, &results, way));
     for (path, template, items) in [
-        ("mod.rs", "", root(contract)),
+        ("mod.rs", "", root(contract, cases.is_some())),
         ("messages.rs", "", messages),
         ("support.rs", &*support::template(contract), quote!()),
         (
@@ -112,7 +118,7 @@ fn emit(contract: &Contract) -> Result<Files> {
 }
 
 /// No inner attributes here, so that `include!` can take the file.
-fn root(contract: &Contract) -> TokenStream {
+fn root(contract: &Contract, has_cases: bool) -> TokenStream {
     let version = &contract.version;
     // What a contract leaves unused, and what its names and sizes provoke, is no fault of the user's.
     let lints = quote! {
@@ -120,8 +126,10 @@ fn root(contract: &Contract) -> TokenStream {
         #[allow(dead_code, unused_imports, unused_variables, unreachable_pub, non_camel_case_types, deprecated)]
         #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
     };
+    let cases = has_cases.then(|| quote!(#lints pub mod cases;));
     quote! {
         #lints pub mod capability;
+        #cases
         #lints mod messages;
         #lints pub mod methods;
         #lints pub mod stubs;

@@ -123,6 +123,11 @@ fn main() -> Result<()> {
         || bare::one_way_times(5000).map(spread),
     )?;
     compare(
+        [("An empty tool call against a round trip, µs", "3 or less")],
+        || Ok([ours::tool_call_time(10_000)?]),
+        || Ok([1e6 / bare::round_trip_rate(1, 10_000)?]),
+    )?;
+    compare(
         [("Events/s to the outbox file", "8 or more")],
         disk::outbox_file,
         disk::sqlite_baseline,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, Turn};
 use bma_executor_sdk::harness::store::MemoryStore;
 use bma_executor_sdk::harness::{AgentPlatform, Harness, Update};
-use bma_executor_sdk::protocol::types::{AgentCapability, EventDeltaType};
+use bma_executor_sdk::protocol::types::{AgentCapability, EventDeltaType, ReadInput};
+use bma_executor_sdk::tools::Read;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -165,4 +166,21 @@ pub(crate) fn delta_times(count: usize) -> Result<Vec<f64>> {
         Ok(reports.try_recv()?)
     };
     two_ends(harness, agent)
+}
+
+/// Microseconds for each call of a tool that does nothing, from call to result, one at a time.
+pub(crate) fn tool_call_time(count: usize) -> Result<f64> {
+    let (listener, address) = loopback()?;
+    let client = Client::direct(format!("ws://{address}"), "token").proxy(None);
+    let executor =
+        async { Ok(client.serve_tool::<Read>(async |_, _| Ok(Vec::new())).run().await?) };
+    let harness = async move {
+        let session = serve(MemoryStore::new(), listener)?.wait_for("e").await?.assign("s").await?;
+        let began = Instant::now();
+        for _ in 0..count {
+            session.call::<Read>(ReadInput::new("a")).await?;
+        }
+        Ok(began.elapsed().as_secs_f64() * 1e6 / count as f64)
+    };
+    two_ends(harness, executor)
 }

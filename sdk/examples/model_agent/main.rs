@@ -3,6 +3,8 @@
 
 mod agent;
 mod conversation;
+#[path = "../shared/folder.rs"]
+mod folder;
 mod model;
 #[cfg(test)]
 mod tests;

@@ -1,16 +1,16 @@
 //! Two tools inside one folder, and the application's own.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use bma_executor_sdk::executor::{HistoryItem, Turn};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Deny};
 use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
 use bma_executor_sdk::{BlockText, Result, text_content};
-use cap_std::fs::Dir;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::folder::Folder;
 use crate::model::{Function, Tool};
 
 const READ: &str = "read_file";
@@ -25,8 +25,7 @@ struct Arguments {
     content: Option<String>,
 }
 
-/// The folder. No path leads out of it, whether by `..` or by a link.
-pub(crate) struct Workspace(Dir);
+pub(crate) struct Workspace(Folder);
 
 fn custom_tools(params: &TurnStartParams) -> impl Iterator<Item = &CustomToolDefinition> {
     params.config.iter().flat_map(|config| config.custom_tools.iter().flatten())
@@ -56,7 +55,7 @@ pub(crate) fn told(text: &str, is_error: bool) -> String {
 
 impl Workspace {
     pub(crate) fn open(folder: &Path) -> io::Result<Self> {
-        Dir::open_ambient_dir(folder, cap_std::ambient_authority()).map(Self)
+        Folder::open(folder).map(Self)
     }
 
     pub(crate) fn tools(turn: &Turn) -> Vec<Tool> {
@@ -119,11 +118,13 @@ impl Workspace {
         }
         let outcome =
             denial.map_or(arguments, Err).and_then(|arguments| match (name, arguments.content) {
-                (READ, _) => self.read(&arguments.path).map_err(|error| error.to_string()),
+                (READ, _) => {
+                    self.0.read(&arguments.path, MAX_READ_BYTES).map_err(|error| error.to_string())
+                }
                 (WRITE, Some(content)) => {
-                    let wrote =
-                        self.write(&arguments.path, &content).map_err(|error| error.to_string())?;
-                    Ok(wrote + if *may_write { ALWAYS_ALLOWED } else { "" })
+                    self.0.write(&arguments.path, &content).map_err(|error| error.to_string())?;
+                    Ok(format!("Wrote {} bytes.", content.len())
+                        + if *may_write { ALWAYS_ALLOWED } else { "" })
                 }
                 (WRITE, None) => Err("`content` is missing".to_owned()),
                 _ => Err("there is no such tool".to_owned()),
@@ -132,18 +133,5 @@ impl Workspace {
             Ok(text) => call.finish(text_content(&text)).await.map(|()| text),
             Err(why) => call.fail(why.trim_end()).await.map(|()| told(&why, true)),
         }
-    }
-
-    fn read(&self, path: &str) -> io::Result<String> {
-        let file = self.0.metadata(path)?;
-        if !file.is_file() || file.len() > MAX_READ_BYTES {
-            return Err(io::Error::other("that is not a plain file of up to 256 KiB"));
-        }
-        io::read_to_string(self.0.open(path)?.take(MAX_READ_BYTES))
-    }
-
-    fn write(&self, path: &str, content: &str) -> io::Result<String> {
-        self.0.create_dir_all(Path::new(path).parent().unwrap_or(Path::new("")))?;
-        self.0.write(path, content).map(|()| format!("Wrote {} bytes.", content.len()))
     }
 }

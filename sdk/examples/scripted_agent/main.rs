@@ -1,6 +1,8 @@
 //! An agent that does as it is told, for testing a harness. The text of a turn's input is a JSON
 //! list of steps: see `script.rs`.
 
+#[cfg(feature = "tools")]
+mod bash;
 mod script;
 
 use std::process::ExitCode;
@@ -8,7 +10,9 @@ use std::time::Duration;
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::Client;
-use bma_executor_sdk::protocol::types::{AgentCapability, AgentModel, InteractionKind};
+use bma_executor_sdk::protocol::types::{
+    AgentCapability, AgentModel, InteractionKind, ProtocolVersion,
+};
 use clap::Parser;
 
 /// An agent that runs the JSON list of steps in each turn's input.
@@ -35,6 +39,13 @@ struct Options {
     /// Declares that it rebuilds a conversation from the harness's history.
     #[arg(long)]
     history_rebuild: bool,
+    /// Serves the tool `bash` too, in up to 4 sessions. Its command is a JSON list of steps.
+    #[cfg(feature = "tools")]
+    #[arg(long)]
+    tools: bool,
+    /// The version to offer. v1.0 has no agents.
+    #[arg(long, value_parser = ["v1.0", "v1.1"], default_value = "v1.1")]
+    protocol: String,
 }
 
 async fn serve(options: Options) -> Result<()> {
@@ -68,8 +79,16 @@ async fn serve(options: Options) -> Result<()> {
             return Err(Error::new(ErrorKind::Invalid, "--outbox needs --features sqlite"));
         }
     };
+    #[cfg(feature = "tools")]
+    let client = match options.tools {
+        true => client.serve_tool::<bma_executor_sdk::tools::Bash>(bash::run).max_tool_sessions(4),
+        false => client,
+    };
+    let client = match options.protocol.as_str() {
+        "v1.0" => client.offer([ProtocolVersion::BmaExecutorV1]),
+        _ => client.serve_agent(script::Scripted, capability),
+    };
     client
-        .serve_agent(script::Scripted, capability)
         .reconnect_backoff(Duration::from_millis(50), Duration::from_millis(500))
         .request_timeout(Duration::from_millis(options.timeout_ms))
         .event_window(options.event_window)

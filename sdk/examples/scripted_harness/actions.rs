@@ -47,6 +47,10 @@ pub(crate) async fn run(
     session_id: &str,
     line: &str,
 ) -> Result<Value> {
+    #[cfg(feature = "tools")]
+    if let Ok(action) = serde_json::from_str(line) {
+        return crate::tools::run(harness, session_id, action).await;
+    }
     let session = match executor {
         Some(id) => harness.executor(id).session(session_id),
         None => harness.pool().session(session_id),

@@ -6,6 +6,8 @@
 
 mod actions;
 mod platform;
+#[cfg(feature = "tools")]
+mod tools;
 
 use std::error::Error;
 use std::process::ExitCode;

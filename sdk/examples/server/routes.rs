@@ -98,11 +98,12 @@ async fn answer(
     Json(answer): Json<Answer>,
 ) -> Reply<()> {
     let session = app.session(&id);
-    Ok(Json(match answer {
-        Answer::Allow(scope) => session.allow(&asked, scope).await?,
-        Answer::Deny(why) => session.deny(&asked, &why).await?,
-        Answer::Answers(answers) => session.answer(&asked, answers).await?,
-    }))
+    let answered = match answer {
+        Answer::Allow(scope) => session.allow(&asked, scope).await,
+        Answer::Deny(why) => session.deny(&asked, &why).await,
+        Answer::Answers(answers) => session.answer(&asked, answers).await,
+    };
+    Ok(answered.map(Json)?)
 }
 
 async fn pending(State(app): App, Path(id): Path<String>) -> Reply<Pending> {

@@ -13,6 +13,7 @@ use super::connect::download::Downloads;
 use super::connect::network::Network;
 use super::connect::supervisor::Supervisor;
 use super::connect::token::{Token, TokenSource, Tokens};
+use super::connect::versions;
 use super::core::books::Limits;
 use super::handle::ClientHandle;
 use super::runtime::hooks::Agent;
@@ -20,11 +21,18 @@ use super::runtime::routes::Service;
 use super::runtime::turns::{Shutdown, Turns};
 #[cfg(feature = "sqlite")]
 use super::runtime::{disk::Source, outbox_file};
+#[cfg(feature = "tools")]
+use super::tools::{
+    handler::{ToolHandler, ToolSessionHooks},
+    toolbox::Toolbox,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Link;
 use crate::protocol::methods::ExecutorServes;
 use crate::protocol::stubs::{ExecutorHandler, dispatch_to_executor, served_by_executor};
-use crate::protocol::types::{AgentCapability, Capabilities, ExecutorInfo};
+use crate::protocol::types::{AgentCapability, Capabilities, ExecutorInfo, ProtocolVersion};
+#[cfg(feature = "tools")]
+use crate::protocol::{cases::Case, types::ToolCallParams};
 use crate::rpc::{MethodHandler, Router};
 use crate::support::{Backoff, bounded, debug_as};
 
@@ -38,6 +46,9 @@ pub struct Client {
     network: Network,
     link: Option<Link>,
     info: ExecutorInfo,
+    versions: Option<Vec<ProtocolVersion>>,
+    #[cfg(feature = "tools")]
+    toolbox: Toolbox,
     reconnect: Backoff,
     keeps_trying: bool,
     cancel_grace: Duration,
@@ -109,6 +120,9 @@ impl Client {
             network: Network::new(),
             link: None,
             info: ExecutorInfo::new(arch, env!("CARGO_PKG_NAME"), os, env!("CARGO_PKG_VERSION")),
+            versions: None,
+            #[cfg(feature = "tools")]
+            toolbox: Toolbox::default(),
             reconnect: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
             cancel_grace: Duration::ZERO,
             keeps_trying: false,
@@ -129,6 +143,30 @@ impl Client {
         self.handle.0.update_capabilities(|all| all.with_agent(capability));
         self.agent = Some(Arc::new(Adapter::new(agent, self.handle())));
         self
+    }
+
+    /// Serves one tool in assigned sessions, and declares the capability that goes with it:
+    /// `serve_tool::<tools::Read>(|input, call| async move { … })`. Each call runs in a task of its
+    /// own. [`Self::run`] fails if a tool is served twice, or there is a route for `tool.call`,
+    /// `tool.cancel`, `session.assign` or `session.stop`.
+    #[cfg(feature = "tools")]
+    pub fn serve_tool<T: Case<ToolCallParams>>(mut self, handler: impl ToolHandler<T>) -> Self {
+        let is_new = self.toolbox.add(handler);
+        self.require(is_new, format_args!("the tool {} is served twice", T::TAG))
+    }
+
+    /// Prepares and releases each assigned session.
+    #[cfg(feature = "tools")]
+    pub fn tool_session_hooks(mut self, hooks: impl ToolSessionHooks) -> Self {
+        self.toolbox.set_hooks(hooks);
+        self
+    }
+
+    /// Sets how many sessions may be assigned at once (16).
+    #[cfg(feature = "tools")]
+    pub fn max_tool_sessions(mut self, count: usize) -> Self {
+        self.toolbox.set_max_sessions(count);
+        self.require(count > 0, "max_tool_sessions must be at least 1")
     }
 
     /// Declares what else the executor can do. The agent's capability stays as it is.
@@ -152,15 +190,36 @@ impl Client {
     }
 
     /// Serves each method that `handler` overrides, as [`Self::on`] does.
-    pub fn serve_handler<H>(mut self, handler: H) -> Self
+    pub fn serve_handler<H>(self, handler: H) -> Self
     where
         H: ExecutorHandler<Error: Into<Error>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        self.router.add_dispatcher(served_by_executor::<H>(), move |_, method, params| {
+        self.serve_by_name(served_by_executor::<H>().into_iter().map(|info| info.name), move |method, params| {
             let handler = handler.clone();
             async move { dispatch_to_executor(&*handler, method, &params).await.map_err(Into::into) }
+        })
+    }
+
+    /// As [`Self::on`], for methods of other bindings. `dispatch` gets a method's name and its
+    /// params as JSON, and gives its result as JSON, as their `dispatch_to_executor` does.
+    pub fn serve_by_name<F: Future<Output = Result<Option<String>>> + Send + 'static>(
+        mut self,
+        methods: impl IntoIterator<Item = &'static str>,
+        dispatch: impl Fn(&'static str, String) -> F + Send + Sync + 'static,
+    ) -> Self {
+        let dispatch = Arc::new(dispatch);
+        self.router.add_dispatcher(methods, move |_, method, params| {
+            let dispatch = dispatch.clone();
+            async move { dispatch(method, params).await }
         });
+        self
+    }
+
+    /// Offers these versions, the preferred first. By default it is v1.1 alone. v1.0 has no agents
+    /// and no token refresh: on it, tools are served, and the client reconnects when its token ends.
+    pub fn offer(mut self, versions: impl IntoIterator<Item = ProtocolVersion>) -> Self {
+        self.versions = Some(versions.into_iter().collect());
         self
     }
 
@@ -217,7 +276,8 @@ impl Client {
             .require(events > 0, "event_window must be at least 1")
     }
 
-    /// Sets the size of JSON above which `emit` refuses an event (16 MiB).
+    /// Sets the size of JSON above which `emit` refuses an event, and a tool's result becomes a
+    /// failed one (16 MiB).
     pub fn max_event_bytes(self, bytes: usize) -> Self {
         self.limit(|limits| limits.max_event_bytes = bytes)
     }
@@ -229,13 +289,13 @@ impl Client {
             .require(bytes > 0, "max_outbox_bytes must be above 0")
     }
 
-    /// Sets how long a cancelled `run_turn` may go on before it is dropped (not at all).
+    /// Sets how long a cancelled `run_turn` or tool may go on before it is dropped (not at all).
     pub fn cancel_grace(mut self, grace: Duration) -> Self {
         self.cancel_grace = bounded(grace);
         self
     }
 
-    /// Sets how long running turns may go on once [`Self::run_until`] has its signal (30 s).
+    /// Sets how long running turns and tools may go on once [`Self::run_until`] has its signal (30 s).
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
         self.shutdown_grace = bounded(grace);
         self
@@ -303,29 +363,43 @@ impl Client {
     pub async fn run_until(self, signal: impl Future) -> Result<Shutdown> {
         self.mistake.map_or(Ok(()), Err)?;
         let (uplink, delivery) = (self.handle.0.uplink(), self.handle.0.delivery());
+        let versions = versions::to_offer(self.versions, self.agent.is_some())?;
+        #[allow(unused_mut, reason = "only tools add to it")]
+        let mut router = self.router;
+        #[cfg(feature = "tools")]
+        let tools = self.toolbox.open(&self.handle.0, &mut router, self.cancel_grace)?;
         let dialer = Arc::new(Dialer::new(self.network, self.link, uplink.request_timeout()));
         uplink.set_downloads(Downloads::new(dialer.clone(), self.tokens.machine()));
         let turns = Turns::new(self.agent, self.cancel_grace, (uplink.clone(), delivery.clone()));
-        let service = Service::new(self.router, turns.clone(), (uplink.clone(), delivery.clone()))?;
+        let service = Service::new(router, turns.clone(), (uplink.clone(), delivery.clone()))?;
         #[cfg(feature = "sqlite")]
         let close_file = match self.outbox_file {
             Some(source) => Some(outbox_file::attach(delivery.clone(), source).await?),
             None => None,
         };
-        let connector = Connector::new(service, uplink.clone(), self.tokens, dialer, self.info);
+        let connector =
+            Connector::new(service, uplink.clone(), self.tokens, dialer, (self.info, versions));
         let mut supervisor = Supervisor::new(connector, self.reconnect, self.keeps_trying);
-        let wind_down = async {
+        let wind_down = |grace, patience| {
+            let turns = turns.wind_down(grace, patience);
+            #[cfg(feature = "tools")]
+            let turns = futures_util::future::join(turns, tools.wind_down(grace, patience));
+            #[cfg(feature = "tools")]
+            let turns = async { turns.await.0 };
+            turns
+        };
+        let orderly_stop = async {
             signal.await;
-            turns.wind_down(self.shutdown_grace, uplink.request_timeout()).await
+            wind_down(self.shutdown_grace, uplink.request_timeout()).await
         };
         let canceled_turns = tokio::select! {
             biased;
             ending = Box::pin(supervisor.stay_connected()) => {
                 // Nothing more can be delivered, but the agent still learns that its turns ended.
-                let canceled_turns = turns.wind_down(Duration::ZERO, Duration::ZERO).await;
+                let canceled_turns = wind_down(Duration::ZERO, Duration::ZERO).await;
                 ending.map(|()| canceled_turns)
             }
-            canceled_turns = wind_down => Ok(canceled_turns),
+            canceled_turns = orderly_stop => Ok(canceled_turns),
         };
         supervisor.say_goodbye().await;
         #[cfg(feature = "sqlite")]

@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::connect::uplink::{ConnectionState, Uplink};
 use super::core::books::Stats;
 use super::runtime::delivery::Delivery;
-#[cfg(doc)]
-use crate::ErrorKind;
-use crate::error::Result;
-use crate::protocol::methods::{Direction, HarnessServes, Method, ModelTokenRefresh};
+use crate::error::{Error, ErrorKind, Result};
+use crate::json::to_raw;
+use crate::protocol::methods::{
+    self, Direction, HarnessServes, Kind, Method, ModelTokenRefresh, Request,
+};
 use crate::protocol::stubs::Transport;
-use crate::protocol::types::{Capabilities, ModelTokenRefreshParams, ModelTokenRefreshResult};
-use crate::rpc::check_direction;
+use crate::protocol::types::{
+    Capabilities, ModelTokenRefreshParams, ModelTokenRefreshResult, ProtocolVersion,
+};
+use crate::rpc::{check_direction, read_result};
 use crate::support::debug_as;
 
 /// Calls the harness through a [`Client`](super::Client), and watches it. Dropping it does nothing.
@@ -40,7 +45,8 @@ impl ClientHandle {
     /// Sends any method once. While offline it waits one request timeout for a connection.
     ///
     /// # Errors
-    /// [`ErrorKind::Refused`] with the harness's error, [`ErrorKind::Offline`],
+    /// [`ErrorKind::Refused`] with the harness's error, or unsent with "method not found" if the
+    /// [agreed version](Self::protocol) lacks the method. [`ErrorKind::Offline`],
     /// [`ErrorKind::OutcomeUnknown`], [`ErrorKind::TooLarge`] if the harness reads no frame of that
     /// size, [`ErrorKind::Protocol`] for a malformed result, and [`ErrorKind::Stopped`].
     ///
@@ -48,6 +54,59 @@ impl ClientHandle {
     /// A dropped call may have been sent.
     pub async fn call<M: HarnessServes>(&self, params: M::Params) -> Result<M::Result> {
         self.0.call::<M>(params).await
+    }
+
+    /// Sends a request until it is answered for good, through reconnects, for as long as the lease
+    /// holds. The harness may get it more than once.
+    ///
+    /// # Errors
+    /// Those of [`Self::call`] that no retry can mend, and [`ErrorKind::OutcomeUnknown`] once the
+    /// [lease has ended](Self::lease_ended). Its cancel safety is the same.
+    pub async fn deliver<M: HarnessServes + Request>(
+        &self,
+        params: &M::Params,
+    ) -> Result<M::Result> {
+        let answer = tokio::select! {
+            biased;
+            answer = self.0.repeat_until_answered(|peer| Some(peer.call::<M>(params))) => answer?,
+            () = self.lease_ended() => None,
+        };
+        answer.ok_or_else(|| {
+            Error::new(ErrorKind::OutcomeUnknown, "the lease ended before the answer")
+        })
+    }
+
+    /// As [`Self::call`], for a method of other bindings. A notification gives what `null` reads as.
+    ///
+    /// # Errors
+    /// Those of [`Self::call`], whose cancel safety this shares. [`ErrorKind::Invalid`] if `params`
+    /// cannot be written as JSON, or the name has more than letters, digits and `._-/:$`.
+    pub async fn call_by_name<R: DeserializeOwned>(
+        &self,
+        method: &str,
+        is_request: bool,
+        params: impl Serialize,
+    ) -> Result<R> {
+        if !method.chars().all(|letter| letter.is_alphanumeric() || "._-/:$".contains(letter)) {
+            return Err(Error::new(ErrorKind::Invalid, format!("{method:?} is no method's name")));
+        }
+        let (params, kind) =
+            (to_raw(&params)?, if is_request { Kind::Request } else { Kind::Notification });
+        let peer = self.0.peer_soon().await?;
+        methods::find(method).map_or(Ok(()), |info| peer.check_version(info))?;
+        read_result(method, peer.call_raw((method, kind), &params).await?.get())
+    }
+
+    /// The version that the latest connection agreed on, once there has been one.
+    #[must_use]
+    pub fn protocol(&self) -> Option<ProtocolVersion> {
+        self.0.protocol()
+    }
+
+    /// Completes once the client has been offline for a whole lease, from this call on, or has
+    /// stopped. The harness has then given up on its sessions. Cancel safe.
+    pub fn lease_ended(&self) -> impl Future<Output = ()> + use<> {
+        self.0.lease_ended()
     }
 
     /// Asks once for a new model token for a running turn.
@@ -75,7 +134,7 @@ impl ClientHandle {
     }
 
     /// Changes what the executor declares, on this connection and all later ones. Calls take
-    /// turns, so `change` must not make another.
+    /// turns, so `change` must not make another. On v1.0 the harness learns of it at the next connection.
     pub fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
         self.0.update_capabilities(change);
     }
@@ -90,7 +149,7 @@ impl ClientHandle {
 
 /// As [`ClientHandle::call`]. A method that no harness serves fails with [`ErrorKind::Invalid`].
 impl Transport for ClientHandle {
-    type Error = crate::error::Error;
+    type Error = Error;
 
     async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
         check_direction::<M>(Direction::ToHarness)?;

@@ -7,6 +7,8 @@ mod connect;
 mod core;
 mod handle;
 mod runtime;
+#[cfg(feature = "tools")]
+mod tools;
 
 pub use self::agent::handler::{AgentError, AgentHandler, OpenedTurn};
 pub use self::agent::history::HistoryPages;
@@ -26,3 +28,5 @@ pub use self::handle::ClientHandle;
 pub use self::runtime::hooks::EndedTurn;
 pub use self::runtime::live_turn::StopCause;
 pub use self::runtime::turns::Shutdown;
+#[cfg(feature = "tools")]
+pub use self::tools::handler::{ToolContext, ToolError, ToolHandler, ToolSessionHooks};

@@ -4,11 +4,15 @@ use super::cluster::letters::Manner;
 use super::cluster::remote::{Remote, require_fresh};
 use super::session::handle::Session;
 use super::session::sending::Destination;
+#[cfg(feature = "tools")]
+use super::tools::session::ToolSession;
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::{Error, Result};
 use crate::protocol::methods::{self as m, Direction, ExecutorServes, Method};
 use crate::protocol::stubs::Transport;
+#[cfg(feature = "tools")]
+use crate::protocol::types::SessionAssignParams;
 use crate::protocol::types::{
     AgentCapability, AgentCustomToolResultParams, Capabilities, ExecutorDrainParams,
     ExecutorDrainResult, ExecutorInfo, InteractionResponseParams, SessionCloseParams,
@@ -85,6 +89,33 @@ impl Executor {
     /// A session whose turns start on this executor.
     pub fn session(&self, session_id: &str) -> Session {
         Session::new(self.0.members(), session_id, Destination::Executor(self.0.clone()))
+    }
+
+    /// Assigns a session for tool calls, and waits until the executor has prepared it. An id that it
+    /// has already is taken over, with what was prepared.
+    ///
+    /// # Errors
+    /// Those of [every call](Self). [`ErrorKind::Refused`] with -32009 if it is full or drains, and
+    /// with -32007 and the reason if the session ends before it is ready.
+    ///
+    /// # Cancel safety
+    /// A dropped call stops the session. Preparing has no time limit, so give it your own.
+    #[cfg(feature = "tools")]
+    pub async fn assign(&self, session_id: &str) -> Result<ToolSession> {
+        self.assign_with(session_id, |params| params).await
+    }
+
+    /// As [`Self::assign`], where `adjust` adds metadata, MCP servers, a deadline and so on.
+    ///
+    /// # Errors
+    /// Also [`ErrorKind::Invalid`] if it changes the session's id or the lease.
+    #[cfg(feature = "tools")]
+    pub async fn assign_with(
+        &self,
+        session_id: &str,
+        adjust: impl FnOnce(SessionAssignParams) -> SessionAssignParams,
+    ) -> Result<ToolSession> {
+        ToolSession::assign(&self.0, session_id, adjust).await
     }
 
     /// Starts a turn, which makes the session this executor's. Only its idle event ends the turn.

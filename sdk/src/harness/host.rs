@@ -200,8 +200,10 @@ impl Harness {
     }
 
     /// Stops listening, ends the subscriptions and closes every connection. Executors keep their
-    /// turns running and reconnect. A dropped call has done all that, but not waited for it.
+    /// turns running and reconnect; assigned sessions end. A dropped call has done all that, but not waited for it.
     pub async fn shutdown(&self) {
+        #[cfg(feature = "tools")]
+        super::tools::session::stop_all(self.0.members());
         self.0.members().logs().tasks().stop();
         for connection in self.0.members().all() {
             connection.peer().closed().await;
@@ -277,12 +279,15 @@ impl HarnessBuilder {
         H: HarnessHandler<Error: Into<Error>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        self.routes.add_dispatcher(served_by_harness::<H>(), move |guest, method, params| {
-            let (handler, caller) = (handler.clone(), guest.executor());
-            async move {
-                dispatch_to_harness(&handler(caller), method, &params).await.map_err(Into::into)
-            }
-        });
+        self.routes.add_dispatcher(
+            served_by_harness::<H>().into_iter().map(|info| info.name),
+            move |guest, method, params| {
+                let (handler, caller) = (handler.clone(), guest.executor());
+                async move {
+                    dispatch_to_harness(&handler(caller), method, &params).await.map_err(Into::into)
+                }
+            },
+        );
         self
     }
 

@@ -13,6 +13,8 @@ mod session;
 mod stats;
 pub mod store;
 mod tasks;
+#[cfg(feature = "tools")]
+mod tools;
 
 pub use self::executor::Executor;
 pub use self::host::{Harness, HarnessBuilder};
@@ -25,3 +27,5 @@ pub use self::session::catalog::{SessionInfo, SessionPage};
 pub use self::session::handle::{Pending, Session};
 pub use self::session::message::{Sent, UserMessage};
 pub use self::stats::Stats;
+#[cfg(feature = "tools")]
+pub use self::tools::{call::RunningTool, call::ToolRequest, session::ToolSession};

@@ -16,8 +16,8 @@ use super::flight::{Flight, Lane};
 use super::frame;
 use crate::error::{Error, ErrorKind, Result};
 use crate::json::WriteJson;
-use crate::protocol::methods::{Kind, Method, MethodInfo};
-use crate::protocol::types::JsonRpcErrorCode as Code;
+use crate::protocol::methods::{Kind, Method, MethodInfo, PROTOCOLS};
+use crate::protocol::types::{JsonRpcErrorCode as Code, ProtocolVersion};
 use crate::support::{Counter, decode, lock};
 
 /// Behind this much that is unwritten, a notification that may be dropped is.
@@ -94,6 +94,7 @@ pub(crate) struct Peer {
     queues: Mutex<Queues>,
     on_close: CancellationToken,
     refusals: OnceLock<Counter>,
+    protocol: OnceLock<ProtocolVersion>,
 }
 
 impl Peer {
@@ -113,6 +114,7 @@ impl Peer {
             queues,
             on_close: Default::default(),
             refusals: OnceLock::new(),
+            protocol: OnceLock::new(),
         })
     }
 
@@ -122,6 +124,22 @@ impl Peer {
 
     pub(crate) fn count_refusals_in(&self, counter: &Counter) {
         self.refusals.get_or_init(|| counter.clone());
+    }
+
+    /// From here on, a method that this version lacks is not sent.
+    pub(crate) fn keep_to(&self, protocol: &ProtocolVersion) {
+        self.protocol.get_or_init(|| protocol.clone());
+    }
+
+    /// Nothing is known of what another contract's version has.
+    pub(crate) fn check_version(&self, method: &MethodInfo) -> Result<()> {
+        let protocol = self.protocol.get().map(ProtocolVersion::as_str);
+        match protocol.filter(|it| !method.exists_in(it) && PROTOCOLS.contains(it)) {
+            Some(it) => {
+                Err(Error::refused(Code::METHOD_NOT_FOUND, format!("{it} has no {}", method.name)))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn set_places(&self, places: usize) {
@@ -179,15 +197,18 @@ impl Peer {
         lane: Lane,
         on_answer: impl FnOnce(Result<M::Result>) + Send + 'static,
     ) {
-        self.send(M::INFO, params, lane, move |answer| {
-            on_answer(answer.and_then(read_result::<M>))
+        if let Err(lacking) = self.check_version(M::INFO) {
+            return on_answer(Err(lacking));
+        }
+        self.send((M::NAME, M::INFO.kind), params, lane, move |answer| {
+            on_answer(answer.and_then(|it| read_result(M::NAME, it)))
         });
     }
 
     /// As [`Self::call`], for a method that is known by its name alone.
     pub(crate) fn call_raw(
         &self,
-        method: &MethodInfo,
+        method: (&str, Kind),
         params: &RawValue,
     ) -> impl Future<Output = Result<Box<RawValue>>> + use<> {
         let (sender, answer) = oneshot::channel();
@@ -199,26 +220,26 @@ impl Peer {
 
     fn send(
         &self,
-        method: &MethodInfo,
+        (method, kind): (&str, Kind),
         params: &impl serde::Serialize,
         lane: Lane,
         on_answer: impl FnOnce(Result<&str>) + Send + 'static,
     ) {
         let on_answer = move |answer: Result<&str, Failure>| on_answer(answer.map_err(Error::from));
-        if method.kind != Kind::Request {
-            let is_sent =
-                self.has_room() && self.send_one_way(frame::notification(method.name, params));
+        if kind != Kind::Request {
+            let is_sent = self.has_room() && self.send_one_way(frame::notification(method, params));
             on_answer(is_sent.then_some("null").ok_or(Failure::NotSent));
         } else if let Err((unsent, why)) =
-            self.request((method.name, lane), params, 0, Box::new(on_answer))
+            self.request((method, lane), params, 0, Box::new(on_answer))
         {
             unsent(Err(why));
         }
     }
 
-    /// Queues a notification, and says whether the connection is still open.
+    /// Queues a notification, and says whether it could.
     pub(crate) fn notify<M: Method>(&self, params: &M::Params) -> bool {
-        self.send_one_way(frame::notification(M::NAME, params))
+        self.check_version(M::INFO).is_ok()
+            && self.send_one_way(frame::notification(M::NAME, params))
     }
 
     /// As [`Self::notify`], but it drops the notification if the connection is far behind.
@@ -345,10 +366,10 @@ fn wake(mut queues: MutexGuard<'_, Queues>) {
     driver.into_iter().for_each(Waker::wake);
 }
 
-pub(crate) fn read_result<M: Method>(result: &str) -> Result<M::Result> {
+pub(crate) fn read_result<R: serde::de::DeserializeOwned>(method: &str, result: &str) -> Result<R> {
     decode(result).map_err(|error| {
         let cause = error.rpc_error().map_or("", |error| &error.message);
-        Error::new(ErrorKind::Protocol, format!("the result of {} is malformed: {cause}", M::NAME))
+        Error::new(ErrorKind::Protocol, format!("the result of {method} is malformed: {cause}"))
     })
 }
 

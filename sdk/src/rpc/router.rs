@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::peer::Reply;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::methods::{Direction, Kind, Method, MethodInfo};
+use crate::protocol::methods::{self, Direction, Kind, Method};
 use crate::support::decode;
 
 /// A closure that serves the method `M`: `|caller, params| async move { Ok(result) }`. Through
@@ -67,10 +67,12 @@ impl<C: 'static> Router<C> {
     /// A user's implementation of a generated handler trait, by its dispatcher.
     pub(crate) fn add_dispatcher<F: Future<Output = Result<Option<String>>> + Send + 'static>(
         &mut self,
-        methods: Vec<&'static MethodInfo>,
+        methods: impl IntoIterator<Item = &'static str>,
         dispatch: impl Fn(&C, &'static str, String) -> F + Clone + Send + Sync + 'static,
     ) {
-        for &MethodInfo { name, kind, .. } in methods {
+        for name in methods {
+            // A route for a notification takes requests too, which suits a method that we do not know.
+            let kind = methods::find(name).map_or(Kind::Notification, |info| info.kind);
             let dispatch = dispatch.clone();
             let serve = Box::new(move |context: &C, params: &str, reply: Reply| {
                 let answer = dispatch(context, name, params.to_owned());

@@ -106,3 +106,23 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
         String::from_utf8_lossy(&unregenerated.stderr).contains("turn on the feature `regenerate`")
     );
 }
+
+#[test]
+#[ignore = "builds the sdk again"]
+fn the_manuals_v1_bindings_call_and_serve_over_the_sdks_connection() {
+    let manual = fs::read_to_string(project("docs/tools.md")).unwrap();
+    let snippet = manual.split("```rust,ignore").nth(1).unwrap().split("```").next().unwrap();
+    let sdk = format!(
+        "bma-executor-sdk = {{ path = {:?}, features = [\"regenerate\"] }}",
+        project("sdk")
+    );
+    let user = new_crate(
+        "v1-user",
+        &format!("{sdk}\n{SERDE}\ntokio = {{ version = \"1\", features = [\"full\"] }}"),
+    );
+    let contract = project("contracts/bma/executor");
+    Generator::new(&contract).protocol("v1.0").write(user.path().join("src/wire")).unwrap();
+    let main = fs::read_to_string(project("tests/fixtures/v1_main.rs")).unwrap();
+    fs::write(user.path().join("src/main.rs"), [snippet, &main].concat()).unwrap();
+    assert_eq!(succeeds(cargo(user.path(), &contract, "run --quiet")), "ended s\nstopped: true\n");
+}

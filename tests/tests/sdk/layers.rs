@@ -14,6 +14,7 @@ const STACKS: [&[&str]; 2] = [
         "testing",
         "executor",
         "executor::client",
+        "executor::tools",
         "executor::agent",
         "executor::handle",
         "executor::runtime",
@@ -31,6 +32,7 @@ const STACKS: [&[&str]; 2] = [
         "harness::pool",
         "harness::stats",
         "harness::executor",
+        "harness::tools",
         "harness::session",
         "harness::cluster",
         "harness::log",
@@ -41,7 +43,7 @@ const STACKS: [&[&str]; 2] = [
         "",
     ],
 ];
-const CORES: [&str; 2] = ["executor::core", "harness::ledger"];
+const CORES: [&str; 3] = ["executor::core", "harness::ledger", "tools::book"];
 const NOT_IN_A_CORE: [&str; 9] = [
     "tokio",
     "tokio_util",

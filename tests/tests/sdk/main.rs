@@ -17,8 +17,11 @@ mod sessions;
 mod stores;
 mod stress;
 mod stubs;
+mod tool_chaos;
+mod tools;
 mod transports;
 mod turns;
+mod versions;
 
 use std::time::Duration;
 

@@ -10,10 +10,12 @@ use super::dial::Dialer;
 use super::token::{Token, Tokens};
 use super::uplink::Uplink;
 use crate::error::{ErrorKind, Result};
-use crate::protocol::methods::{ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh};
+use crate::protocol::methods::{
+    ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh, Method, TurnStart,
+};
 use crate::protocol::types::{
     ExecutorHeartbeatParams, ExecutorInfo, ExecutorRegisterParams, ExecutorRegisterResult,
-    ExecutorResume, ExecutorTokenRefreshParams, JsonRpcErrorCode as Code,
+    ExecutorResume, ExecutorTokenRefreshParams, JsonRpcErrorCode as Code, ProtocolVersion,
 };
 use crate::rpc::{Inbound, Lane, Peer, close, drive};
 use crate::support::bounded;
@@ -38,12 +40,13 @@ pub(crate) struct Connector<H> {
     tokens: Tokens,
     dialer: Arc<Dialer>,
     info: ExecutorInfo,
+    offered: Vec<ProtocolVersion>,
 }
 
 /// An open socket. Dropping it closes the socket without waiting.
 pub(crate) struct Connection {
     peer: Arc<Peer>,
-    protocol: &'static str,
+    protocol: ProtocolVersion,
     /// Ends when every request is resolved, with the task that hands over the last frames.
     driver: JoinHandle<JoinHandle<()>>,
     token_life: Option<(Instant, Duration)>,
@@ -82,9 +85,9 @@ impl<H: Host> Connector<H> {
         uplink: Arc<Uplink>,
         tokens: Tokens,
         dialer: Arc<Dialer>,
-        info: ExecutorInfo,
+        (info, offered): (ExecutorInfo, Vec<ProtocolVersion>),
     ) -> Self {
-        Self { host, uplink, tokens, dialer, info }
+        Self { host, uplink, tokens, dialer, info, offered }
     }
 
     pub(crate) fn uplink(&self) -> &Uplink {
@@ -97,9 +100,10 @@ impl<H: Host> Connector<H> {
 
     pub(crate) async fn dial(&self, token: &Token) -> Result<Connection> {
         let token_life = token.lifetime().map(|lifetime| (Instant::now(), lifetime));
-        let dialing = Box::pin(self.dialer.websocket(token.url(), token.secret()));
+        let dialing = Box::pin(self.dialer.websocket(token.url(), token.secret(), &self.offered));
         let (socket, protocol) = self.dialer.in_time("connecting", dialing).await?;
         let peer = Peer::new("req_", self.uplink.request_timeout(), 1);
+        peer.keep_to(&protocol);
         let driving = drive(socket, peer.clone(), self.host.clone(), None);
         #[allow(clippy::async_yields_async, reason = "the two ends of it are awaited apart")]
         let driver = tokio::spawn(async { tokio::spawn(driving.await) });
@@ -115,7 +119,11 @@ impl<H: Host> Connector<H> {
             (self.uplink.capabilities(Clone::clone), self.host.active_sessions());
         let (environment_id, info) = (self.tokens.environment_id(), self.info.clone());
         let mut params =
-            ExecutorRegisterParams::new(declared.clone(), environment_id, info, (*protocol).into());
+            ExecutorRegisterParams::new(declared.clone(), environment_id, info, protocol.clone());
+        let has_turns = peer.check_version(TurnStart::INFO).is_ok();
+        if params.capabilities.agent.take_if(|_| !has_turns).is_some() {
+            tracing::warn!("{protocol} has no agents, so ours gets no turns on this connection");
+        }
         if previous.is_some() || !sessions.is_empty() {
             let mut resume = ExecutorResume::new().with_active_sessions(sessions);
             resume.executor_id = previous.map(|previous| previous.executor_id.clone());
@@ -124,13 +132,14 @@ impl<H: Host> Connector<H> {
         }
         // The harness's first request can follow at once, and must find the client online.
         let (host, uplink, registered) = (self.host.clone(), self.uplink.clone(), peer.clone());
+        let protocol = protocol.clone();
         let go_online = move |result: &ExecutorRegisterResult| {
             let offered = result.limits.as_ref().map(|limits| limits.max_inflight_requests);
             let in_flight = offered.filter(|limit| *limit > 0).unwrap_or(DEFAULT_IN_FLIGHT);
             // One is kept for the heartbeat.
             registered.set_places(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
-            uplink.go_online(registered.clone(), result.drain, &declared);
-            host.set_peer(Some(registered));
+            uplink.go_online((registered.clone(), protocol), result.drain, &declared);
+            host.set_peer(has_turns.then_some(registered));
         };
         peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await
     }
@@ -150,9 +159,10 @@ impl<H: Host> Connector<H> {
                 connection.peer.close(close::GOING_AWAY, "a heartbeat went unanswered");
             }
         }
-        let (host, expiry) = (self.host.clone(), sleep(lease));
+        let (host, uplink, expiry) = (self.host.clone(), self.uplink.clone(), sleep(lease));
         async move {
             expiry.await;
+            uplink.expire_lease();
             host.expire_lease();
         }
     }
@@ -188,7 +198,8 @@ impl<H: Host> Connector<H> {
     }
 
     async fn refresh_tokens(&self, connection: &Connection) {
-        let mut life = connection.token_life;
+        let can_refresh = connection.peer.check_version(ExecutorTokenRefresh::INFO).is_ok();
+        let mut life = connection.token_life.filter(|_| can_refresh);
         while let Some((issued, lifetime)) = life {
             sleep_until(issued + lifetime.mul_f64(0.7)).await;
             life = loop {

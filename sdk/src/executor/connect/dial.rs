@@ -14,7 +14,7 @@ use tungstenite::handshake::derive_accept_key;
 use super::network::{Network, offline};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{BoxStream, Link};
-use crate::protocol::methods::{Method, PROTOCOLS, TurnStart};
+use crate::protocol::types::ProtocolVersion;
 use crate::rpc::{Role, Socket, close};
 
 const MAX_FRAME_BYTES: usize = 17 << 20;
@@ -105,10 +105,10 @@ impl Dialer {
         &self,
         url: &str,
         secret: &str,
-    ) -> Result<(Socket, &'static str)> {
+        versions: &[ProtocolVersion],
+    ) -> Result<(Socket, ProtocolVersion)> {
         const STEP: &str = "the upgrade";
-        let with_agents = PROTOCOLS.iter().rev().filter(|name| TurnStart::INFO.exists_in(name));
-        let offered: Vec<_> = with_agents.copied().collect();
+        let offered: Vec<_> = versions.iter().map(ProtocolVersion::as_str).collect();
         let link = self.link.clone().or_else(|| unix_link(url));
         let url = match &link {
             Some(_) => Some(Uri::from_static("http://local/")),
@@ -130,7 +130,7 @@ impl Dialer {
             return Err(refusal(STEP, &response));
         }
         let chosen = header_of(&response, header::SEC_WEBSOCKET_PROTOCOL);
-        let agreed = offered.iter().find(|name| chosen == Some(name));
+        let agreed = versions.iter().find(|it| chosen == Some(it.as_str())).cloned();
         let upgraded = hyper::upgrade::on(response).await.map_err(|e| offline(STEP, e))?;
         let parts = upgraded.downcast::<TokioIo<BoxStream>>();
         let parts = parts.map_err(|_| offline(STEP, "the stream was not handed back"))?;

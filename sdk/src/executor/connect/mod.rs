@@ -8,3 +8,4 @@ pub(super) mod network;
 pub(super) mod supervisor;
 pub(super) mod token;
 pub(super) mod uplink;
+pub(super) mod versions;

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::download::Downloads;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{ExecutorCapabilitiesUpdate, Method};
-use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams};
+use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams, ProtocolVersion};
 use crate::rpc::Peer;
 use crate::support::{Backoff, lock, until};
 
@@ -48,7 +49,10 @@ struct State {
     request_timeout: Duration,
     /// Set when the client runs.
     downloads: Option<Arc<Downloads>>,
-    has_registered: bool,
+    /// Of the latest registration.
+    protocol: Option<ProtocolVersion>,
+    /// Cancelled, and replaced, once the client has been offline for a lease.
+    lease: CancellationToken,
     /// At the harness's word, which is good for that connection.
     is_drained: bool,
     is_shutting_down: bool,
@@ -72,7 +76,7 @@ impl Uplink {
             _ if state.is_stopped => ConnectionState::Stopped,
             Some(_) if state.is_drained || state.is_shutting_down => ConnectionState::Draining,
             Some(_) => ConnectionState::Connected,
-            None if state.has_registered => ConnectionState::Reconnecting,
+            None if state.protocol.is_some() => ConnectionState::Reconnecting,
             None => ConnectionState::Connecting,
         };
         self.watchers.send_if_modified(|shown| std::mem::replace(shown, now) != now);
@@ -84,12 +88,18 @@ impl Uplink {
     }
 
     /// `declared` is what the connection registered with.
-    pub(crate) fn go_online(&self, peer: Arc<Peer>, is_drained: bool, declared: &Capabilities) {
+    pub(crate) fn go_online(
+        &self,
+        (peer, protocol): (Arc<Peer>, ProtocolVersion),
+        is_drained: bool,
+        declared: &Capabilities,
+    ) {
         self.change(|state| {
             if state.capabilities != *declared {
                 announce(&peer, &state.capabilities);
             }
-            (state.peer, state.is_drained, state.has_registered) = (Some(peer), is_drained, true);
+            (state.peer, state.is_drained, state.protocol) =
+                (Some(peer), is_drained, Some(protocol));
         });
     }
 
@@ -99,6 +109,21 @@ impl Uplink {
 
     pub(crate) fn peer(&self) -> Option<Arc<Peer>> {
         lock(&self.state).peer.clone()
+    }
+
+    pub(crate) fn protocol(&self) -> Option<ProtocolVersion> {
+        lock(&self.state).protocol.clone()
+    }
+
+    pub(crate) fn lease_ended(&self) -> impl Future<Output = ()> + use<> {
+        lock(&self.state).lease.clone().cancelled_owned()
+    }
+
+    pub(crate) fn expire_lease(&self) {
+        let state = &mut *lock(&self.state);
+        if !state.is_stopped {
+            std::mem::take(&mut state.lease).cancel();
+        }
     }
 
     pub(crate) fn drain(&self, is_for_good: bool) {
@@ -122,7 +147,10 @@ impl Uplink {
     }
 
     pub(crate) fn stop(&self) {
-        self.change(|state| state.is_stopped = true);
+        self.change(|state| {
+            state.is_stopped = true;
+            state.lease.cancel();
+        });
     }
 
     pub(crate) fn check_running(&self) -> Result<()> {
@@ -182,11 +210,14 @@ impl Uplink {
     }
 
     /// While offline it waits one request timeout for a connection.
-    pub(crate) async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
+    pub(crate) async fn peer_soon(&self) -> Result<Arc<Peer>> {
         let _ = timeout(self.request_timeout(), self.online_or_stopped()).await;
         self.check_running()?;
-        let offline = || Error::new(ErrorKind::Offline, "the client is offline");
-        self.peer().ok_or_else(offline)?.call::<M>(&params).await
+        self.peer().ok_or_else(|| Error::new(ErrorKind::Offline, "the client is offline"))
+    }
+
+    pub(crate) async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
+        self.peer_soon().await?.call::<M>(&params).await
     }
 
     /// Has `send` make a call until that is answered for good, or gives `None` once it makes none.

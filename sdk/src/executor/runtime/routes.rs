@@ -126,6 +126,8 @@ impl Inbound for Service {
         let needed = info.and_then(|info| info.capability);
         if reply.is_beyond(MAX_INBOUND, usize::MAX) {
             reply.fail(&Error::busy("too many requests in flight"));
+        } else if let Some(Err(lacking)) = info.map(|info| reply.peer().check_version(info)) {
+            reply.fail(&lacking);
         } else if let Some(needed) =
             needed.filter(|it| !self.uplink.capabilities(|all| it.is_granted_by(all)))
         {

@@ -1,4 +1,4 @@
-//! The other processes that share the store: their executors, the sessions that they follow, and
+//! The other processes that share the store: their executors, what they follow, and
 //! our calls to them.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde_json::value::RawValue;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::letters::{Message, Request};
+use super::letters::{Message, Question, Topic};
 use super::presence::Presence;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::log::session_log::Place;
@@ -28,7 +28,7 @@ pub(crate) struct Fleet {
     state: Mutex<State>,
     mailbag: Arc<Mailbag>,
     relayed_calls: Counter,
-    /// Rung when an executor comes, in any process, and when the fleet is known.
+    /// Rung when an executor comes or goes, in any process, and when the fleet is known.
     on_change: Notify,
 }
 
@@ -37,22 +37,23 @@ struct State {
     peers: BTreeMap<u64, Process>,
     /// Those that were there at the start, and have yet to name their executors.
     awaited: Option<BTreeSet<u64>>,
-    /// By session: how many subscribers this process has.
-    subscribers: BTreeMap<Arc<str>, usize>,
+    /// How many in this process follow each.
+    subscribers: BTreeMap<Topic, usize>,
+    last_loss: Option<Instant>,
     last_call: u64,
 }
 
 #[derive(Default)]
 struct Process {
     executors: BTreeMap<Arc<str>, Presence>,
-    follows: BTreeSet<Arc<str>>,
+    follows: BTreeSet<Topic>,
     calls: BTreeMap<u64, (Receipt, Answered)>,
 }
 
 type Answered = oneshot::Sender<Result<Box<RawValue>>>;
 
-/// While it lives, the other processes send a session's deltas.
-pub(crate) struct Following(Arc<Fleet>, Arc<str>);
+/// While it lives, the other processes send what there is on a topic.
+pub(crate) struct Following(Arc<Fleet>, Topic);
 
 impl Fleet {
     pub(crate) fn mailbag(&self) -> Arc<Mailbag> {
@@ -73,11 +74,12 @@ impl Fleet {
 
     /// Gives those that are new, and says whether any has gone.
     pub(crate) fn set_peers(&self, peers: &[u64]) -> (Vec<u64>, bool) {
-        let State { peers: known, awaited, subscribers, .. } = &mut *lock(&self.state);
+        let State { peers: known, awaited, subscribers, last_loss, .. } = &mut *lock(&self.state);
         let gone: BTreeMap<_, _>;
         (*known, gone) = std::mem::take(known).into_iter().partition(|(it, _)| peers.contains(it));
         let has_lost_any = !gone.is_empty();
         for (peer, process) in gone {
+            *last_loss = Some(Instant::now());
             self.mailbag.discard_for(peer);
             for (receipt, answer) in process.calls.into_values() {
                 let kind = if receipt.may_have_been_sent() {
@@ -152,31 +154,46 @@ impl Fleet {
         lock(&self.state).peers.values().flat_map(|it| it.executors.keys().cloned()).collect()
     }
 
-    pub(crate) fn follow(self: &Arc<Self>, session_id: &Arc<str>) -> Following {
-        self.count_subscriber(session_id, 1);
-        Following(self.clone(), session_id.clone())
+    pub(crate) fn follow(self: &Arc<Self>, topic: &Topic) -> Following {
+        self.count_subscriber(topic, 1);
+        Following(self.clone(), topic.clone())
     }
 
-    fn count_subscriber(&self, session_id: &Arc<str>, change: isize) {
+    fn count_subscriber(&self, topic: &Topic, change: isize) {
         let State { peers, subscribers, .. } = &mut *lock(&self.state);
-        let before = subscribers.remove(session_id).unwrap_or(0);
+        let before = subscribers.remove(topic).unwrap_or(0);
         let count = before.saturating_add_signed(change);
-        subscribers.extend((count > 0).then(|| (session_id.clone(), count)));
+        subscribers.extend((count > 0).then(|| (topic.clone(), count)));
         for peer in peers.keys().filter(|_| before == 0 || count == 0) {
-            self.post(*peer, &Message::Follows(session_id.clone(), count > 0));
+            self.post(*peer, &Message::Follows(topic.clone(), count > 0));
         }
     }
 
-    pub(crate) fn note_follower(&self, peer: u64, session_id: Arc<str>, follows: bool) {
+    pub(crate) fn note_follower(&self, peer: u64, topic: Topic, follows: bool) {
         if let Some(process) = lock(&self.state).peers.get_mut(&peer) {
-            process.follows.remove(&session_id);
-            process.follows.extend(follows.then_some(session_id));
+            process.follows.remove(&topic);
+            process.follows.extend(follows.then_some(topic));
         }
+    }
+
+    #[cfg(feature = "tools")]
+    pub(crate) fn follower_of(&self, topic: &Topic) -> Option<u64> {
+        lock(&self.state)
+            .peers
+            .iter()
+            .find(|(_, it)| it.follows.contains(topic))
+            .map(|(peer, _)| *peer)
+    }
+
+    /// Whether a process that was out of touch for less than `time` could yet come back.
+    #[cfg(feature = "tools")]
+    pub(crate) fn may_miss_a_peer(&self, time: Duration) -> bool {
+        !self.is_known() || lock(&self.state).last_loss.is_some_and(|at| at.elapsed() < time)
     }
 
     pub(crate) fn pass_on(&self, place: Place, delta: &Arc<SessionEventDeltaParams>) {
         for (peer, process) in &lock(&self.state).peers {
-            if process.follows.contains(&*delta.session_id)
+            if process.follows.contains(&Topic::DeltasOf(delta.session_id.as_str().into()))
                 && self.mailbag.bytes() <= MAX_BYTES_AHEAD_OF_A_DELTA
             {
                 self.mailbag.post(*peer, to_json(&Message::Delta(place, delta.clone())), false);
@@ -185,14 +202,17 @@ impl Fleet {
     }
 
     /// The call is on its way when this returns.
-    pub(crate) fn call(
+    pub(crate) fn ask(
         self: &Arc<Self>,
         peer: u64,
-        request: Request,
+        question: Question,
         patience: Duration,
     ) -> Result<impl Future<Output = Result<Box<RawValue>>> + use<>> {
-        let (State { peers, last_call, .. }, bytes) =
-            (&mut *lock(&self.state), request.params.get().len());
+        let bytes = match &question {
+            Question::Call(request) | Question::Report(request) => request.params.get().len(),
+            Question::IsListed(..) => 0,
+        };
+        let State { peers, last_call, .. } = &mut *lock(&self.state);
         if bytes > MAX_BYTES_WITH_A_CALL {
             return Err(Error::too_large(format!(
                 "a relayed call has at most {MAX_BYTES_WITH_A_CALL} bytes"
@@ -203,7 +223,7 @@ impl Fleet {
         let process = peers.get_mut(&peer).filter(|_| has_room).ok_or_else(unsent)?;
         *last_call += 1;
         let (fleet, number, (answered, answer)) = (self.clone(), *last_call, oneshot::channel());
-        let receipt = self.mailbag.post(peer, to_json(&Message::Call(number, request)), true);
+        let receipt = self.mailbag.post(peer, to_json(&Message::Ask(number, question)), true);
         process.calls.insert(number, (receipt, answered));
         self.relayed_calls.add_one();
         Ok(async move {

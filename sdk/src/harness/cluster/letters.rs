@@ -16,15 +16,32 @@ pub(crate) enum Message {
     Executor(Arc<str>, Option<Presence>),
     /// The sender has named all the executors that it had when it heard of this process.
     AllTold,
-    /// Whether the sender has a subscriber to this session.
-    Follows(Arc<str>, bool),
+    /// Whether the sender wants to hear of this.
+    Follows(Topic, bool),
     Delta(Place, Arc<SessionEventDeltaParams>),
     Disconnect(Arc<str>),
-    Call(u64, Request),
+    Ask(u64, Question),
     Answer(u64, Result<Box<RawValue>, Failure>),
 }
 
-/// A call to an executor.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Topic {
+    DeltasOf(Arc<str>),
+    /// What an executor reports of a session that the sender has assigned to it.
+    ReportsOf(Arc<str>, Arc<str>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Question {
+    /// To be sent to an executor whose socket the receiver holds.
+    Call(Request),
+    /// From an executor whose socket the sender holds.
+    Report(Request),
+    /// Whether this executor named this session when it registered.
+    IsListed(Arc<str>, Arc<str>),
+}
+
+/// A call to an executor, or from one.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
     pub(crate) executor_id: Arc<str>,

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+#[cfg(feature = "tools")]
+use super::assignments::Assignments;
 use super::connection::Connection;
 use super::fleet::Fleet;
 use super::leases::{Leases, Sightings};
@@ -34,6 +36,8 @@ pub(crate) struct Members {
     connections: Mutex<BTreeMap<Arc<str>, Arc<Connection>>>,
     fleet: Arc<Fleet>,
     refusals: Counter,
+    #[cfg(feature = "tools")]
+    assignments: Assignments,
     leases: Leases,
     logs: Arc<Logs>,
     settings: Settings,
@@ -43,7 +47,16 @@ impl Members {
     pub(crate) fn new(logs: Arc<Logs>, settings: Settings) -> Arc<Self> {
         let ((connections, fleet, refusals), leases) =
             (Default::default(), Leases::new(logs.clone(), settings.lease));
-        let members = Arc::new(Self { connections, fleet, refusals, leases, logs, settings });
+        let members = Arc::new(Self {
+            connections,
+            fleet,
+            refusals,
+            #[cfg(feature = "tools")]
+            assignments: Assignments::default(),
+            leases,
+            logs,
+            settings,
+        });
         members.logs.tasks().spawn(keep_sweeping(Arc::downgrade(&members)));
         members
     }
@@ -54,6 +67,11 @@ impl Members {
 
     pub(crate) fn fleet(&self) -> &Arc<Fleet> {
         &self.fleet
+    }
+
+    #[cfg(feature = "tools")]
+    pub(crate) fn assignments(&self) -> &Assignments {
+        &self.assignments
     }
 
     pub(crate) fn refusals(&self) -> &Counter {
@@ -146,6 +164,7 @@ impl Members {
         if connections.get(id).is_some_and(|current| Arc::ptr_eq(current, connection)) {
             connections.remove(id);
             self.fleet.post_to_all(|| Message::Executor(id.clone(), None));
+            self.fleet.on_change().notify_waiters();
             self.logs.tasks().spawn(self.leases.clone().run_out(connection.clone()));
         }
     }

@@ -1,6 +1,8 @@
 //! The executors of a harness, in this process and in others: their connections, their leases, and
 //! calls to them.
 
+#[cfg(feature = "tools")]
+pub(super) mod assignments;
 pub(super) mod connection;
 pub(super) mod errands;
 pub(super) mod fleet;

@@ -3,16 +3,19 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep};
 
 use super::fleet::Fleet;
-use super::letters::{Failure, Message};
+use super::letters::{Failure, Message, Question};
 use super::members::Members;
 use super::remote;
+use crate::error::{Error, ErrorKind, Result};
 use crate::harness::log::session_log::Live;
 use crate::harness::log::storage::Storage;
 use crate::harness::store::{Heard, Relay};
 use crate::harness::tasks::run_in_order;
+use crate::json::to_raw;
 use crate::support::Backoff;
 
 /// How long after the start a call may wait to learn where its executor is.
@@ -89,20 +92,40 @@ fn act_on(members: &Arc<Members>, from: u64, message: Message) {
             fleet.note_executor(from, id, presence);
         }
         Message::AllTold => fleet.stop_awaiting(Some(from)),
-        Message::Follows(session_id, follows) => fleet.note_follower(from, session_id, follows),
+        Message::Follows(topic, follows) => fleet.note_follower(from, topic, follows),
         Message::Delta(place, delta) => {
             members.logs().publish(&delta.session_id, Live::Delta(place, delta.clone()))
         }
         Message::Disconnect(id) => members.get(&id).iter().for_each(|it| it.close_as_drained()),
-        Message::Call(number, request) => {
+        Message::Ask(number, question) => {
             let members = members.clone();
             run_in_order(async move {
-                let answer = remote::call_here(&members, request).await.map_err(Failure::from);
+                let answer = answer(&members, question).await.map_err(Failure::from);
                 members.fleet().post(from, &Message::Answer(number, answer));
             });
         }
         Message::Answer(number, answer) => {
             fleet.note_answer(from, number, answer.map_err(Into::into))
         }
+    }
+}
+
+async fn answer(members: &Arc<Members>, question: Question) -> Result<Box<RawValue>> {
+    let offline =
+        || Error::new(ErrorKind::Offline, "the process no longer has what was asked of it");
+    match question {
+        Question::Call(request) => remote::call_here(members, request).await,
+        Question::IsListed(executor_id, session_id) => to_raw(
+            &members.get(&executor_id).ok_or_else(offline)?.caller(&session_id).listed_session,
+        ),
+        #[cfg(feature = "tools")]
+        Question::Report(it) => to_raw(
+            &members
+                .assignments()
+                .take(&it.executor_id, &it.method, it.params.get())
+                .ok_or_else(offline)??,
+        ),
+        #[cfg(not(feature = "tools"))]
+        Question::Report(_) => Err(offline()),
     }
 }

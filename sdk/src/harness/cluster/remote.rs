@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
 use super::connection::Connection;
-use super::letters::{Manner, Message, Request};
+use super::letters::{Manner, Message, Question, Request};
 use super::members::{Holder, Members};
 use super::presence::Presence;
 use super::recorded;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::ledger::calls::Recorded;
+use crate::json::to_raw;
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -68,7 +69,7 @@ impl Remote {
         if !self.members.fleet().is_known() {
             let _ = self.members.introductions(Some(&self.id)).await;
         }
-        read_result::<M>(self.send::<M>(params, manner)?.await?.get())
+        read_result(M::NAME, self.send::<M>(params, manner)?.await?.get())
     }
 
     /// Sends a call that leaves no mark in the ledger, and whose answer nobody needs.
@@ -77,7 +78,7 @@ impl Remote {
     }
 
     fn send<M: Method>(&self, params: &M::Params, manner: Manner) -> Result<Answer> {
-        let params = raw(params)?;
+        let params = to_raw(params)?;
         let request =
             Request { executor_id: self.id.clone(), method: M::NAME.to_owned(), params, manner };
         let Some((Holder::Other(peer), _)) = self.members.locate(&self.id) else {
@@ -86,7 +87,7 @@ impl Remote {
         // The other process times the call itself, and gives a large one longer.
         let allowance = Duration::from_secs(1 + request.params.get().len() as u64 / 64_000);
         let patience = self.members.settings().request_timeout + allowance;
-        self.members.fleet().call(peer, request, patience).map(FutureExt::boxed)
+        self.members.fleet().ask(peer, Question::Call(request), patience).map(FutureExt::boxed)
     }
 
     pub(crate) async fn start(
@@ -110,10 +111,6 @@ impl Remote {
             },
         }
     }
-}
-
-fn raw(value: &impl serde::Serialize) -> Result<Box<RawValue>> {
-    to_raw_value(value).map_err(|error| Error::new(ErrorKind::Invalid, error))
 }
 
 /// For a call that another process has relayed. It is never relayed further.
@@ -145,7 +142,7 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
     if let Some(with_steps) = with_steps {
         return with_steps(members.clone(), connection, request);
     }
-    let answer = connection.peer().call_raw(method, params);
+    let answer = connection.peer().call_raw((method.name, method.kind), params);
     match method.name {
         m::ExecutorDrain::NAME => {
             connection.drain();
@@ -164,7 +161,7 @@ fn with_steps<M: Recorded>(
 ) -> Result<Answer> {
     let (params, is_guarded) = (decode(request.params.get())?, request.manner == Manner::Guarded);
     Ok(Box::pin(async move {
-        raw(&recorded::call::<M>(&members, connection, params, is_guarded).await?)
+        to_raw(&recorded::call::<M>(&members, connection, params, is_guarded).await?)
     }))
 }
 

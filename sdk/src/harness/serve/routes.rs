@@ -119,6 +119,8 @@ pub(crate) fn add_own(router: &mut Routes) {
     router.offer::<m::SessionEnded>(|it, params, reply| {
         answer(reply, it.clone().session_ended(params))
     });
+    #[cfg(feature = "tools")]
+    super::reports::add_routes(router, |it| (&it.members, it.connection.executor_id()));
 }
 
 fn answer<T: serde::Serialize>(

@@ -10,7 +10,7 @@ use super::{catalog, removal};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::Result;
-use crate::harness::cluster::letters::Manner;
+use crate::harness::cluster::letters::{Manner, Topic};
 use crate::harness::cluster::members::Members;
 use crate::harness::cluster::remote::{Remote, require_fresh};
 use crate::harness::ledger::entry::{Entry, Record};
@@ -88,7 +88,7 @@ impl Session {
             self.members.logs(),
             &self.id,
             from,
-            self.members.fleet().follow(&self.id),
+            self.members.fleet().follow(&Topic::DeltasOf(self.id.clone())),
         )
     }
 

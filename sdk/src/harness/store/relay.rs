@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::support::{debug_as, lock, until};
 
 /// Letters that can wait leave at most this often, and so together.
-const PACE: Duration = Duration::from_millis(10);
+const PACE: Duration = Duration::from_millis(25);
 /// A batch ends with the letter that takes it past this.
 const BATCH_BYTES: usize = 1 << 20;
 

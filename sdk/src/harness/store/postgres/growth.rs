@@ -20,7 +20,7 @@ const NOTIFY: &str = "SELECT pg_notify('bma_entries', $1)";
 const MAX_LIST_BYTES: usize = 7900;
 const MAX_WAITING_IDS: usize = 10_000;
 /// Notices leave at most this often.
-const PACE: Duration = Duration::from_millis(10);
+const PACE: Duration = Duration::from_millis(25);
 
 /// The lock marks a listener. It greets the others with an empty list.
 const LISTEN: &str = "LISTEN bma_entries; SELECT pg_advisory_lock_shared(1112359283, 2)";

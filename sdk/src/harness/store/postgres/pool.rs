@@ -24,14 +24,15 @@ const TRUSTED_FOR: Duration = Duration::from_secs(1);
 const WAITING_NOTICES: usize = 1024;
 
 /// The server gives up before we do, so that no backend is left waiting. Every statement has an
-/// index, which a plan made while a table was tiny would pass over for good. What the URL's
+/// index, which a plan made while a table was tiny would pass over for good. A bitmap scan would
+/// visit each ended turn again until a vacuum. What the URL's
 /// `options` set stays.
 const SESSION_SETTINGS: &str = "
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('lock_timeout', '3s'), ('statement_timeout', '14s'),
         ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10'),
         ('tcp_keepalives_count', '3'), ('enable_seqscan', 'off'), ('jit', 'off'),
-        ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off')
+        ('enable_bitmapscan', 'off'), ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off')
     ) AS ours (name, wanted) USING (name) WHERE source <> 'client';
     SET bma.format = 2";
 /// `bma_entries` has two indexes with `id`, and a tiny table does not tell them apart.

@@ -1,0 +1,235 @@
+//! The four routes of a tool executor, and what they share.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::assigned::{Assigned, Hooks, allowed};
+use super::calls::{self, Tool};
+use super::handler::ToolContext;
+use crate::error::{Error, Result};
+use crate::executor::handle::ClientHandle;
+use crate::protocol::methods as m;
+use crate::protocol::types::{
+    Ack, JsonRpcError, JsonRpcErrorCode as Code, JsonRpcErrorData, SessionAssignParams,
+    SessionAssignResult, SessionStopParams, SessionStopResult, ToolCancelParams, ToolCancelResult,
+};
+use crate::rpc::{Reply, Router};
+use crate::support::{decode, lock, require, require_ids, until};
+use crate::tools::book::{Book, Known};
+
+/// Calls whose results the harness does not have yet.
+const MAX_CALLS: usize = 256;
+
+pub(crate) struct Tools {
+    client: ClientHandle,
+    served: BTreeMap<&'static str, Tool>,
+    hooks: Option<Arc<dyn Hooks>>,
+    max_sessions: usize,
+    cancel_grace: Duration,
+    state: Mutex<State>,
+    /// Rung when a call or a session is done.
+    on_done: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    sessions: BTreeMap<String, Arc<Assigned>>,
+    /// By session and call, each with its stop signal. They outlast their sessions.
+    calls: Book<(Arc<str>, Arc<str>), CancellationToken>,
+    /// Finished calls whose results are being sent again.
+    resends: usize,
+}
+
+/// `ToolCallParams`, but for an input that does not fit: that is a failed result, and no refusal.
+#[derive(Deserialize)]
+struct Call<'a> {
+    session_id: Arc<str>,
+    tool_call_id: Arc<str>,
+    tool: String,
+    #[serde(borrow)]
+    input: Option<&'a RawValue>,
+    deadline_ms: Option<f64>,
+}
+
+impl State {
+    fn active(&self, session_id: &str) -> Result<Arc<Assigned>> {
+        let session = self.sessions.get(session_id).filter(|session| !session.is_stopping());
+        session.cloned().ok_or_else(|| Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"))
+    }
+}
+
+impl Tools {
+    pub(super) fn new(
+        client: ClientHandle,
+        (served, hooks): (BTreeMap<&'static str, Tool>, Option<Arc<dyn Hooks>>),
+        max_sessions: usize,
+        cancel_grace: Duration,
+    ) -> Arc<Self> {
+        let (state, on_done) = Default::default();
+        Arc::new(Self { client, served, hooks, max_sessions, cancel_grace, state, on_done })
+    }
+
+    pub(super) fn add_routes<C: 'static>(self: &Arc<Self>, router: &mut Router<C>) {
+        let [assign, stop, call, cancel] = [(); 4].map(|()| self.clone());
+        router.reserve::<m::SessionAssign>(move |_, params, reply| assign.assign(params, reply));
+        router.reserve::<m::SessionStop>(move |_, params, reply| stop.stop(&params, reply));
+        router.reserve_raw::<m::ToolCall>(move |_, params, reply| call.call(params, reply));
+        router.reserve::<m::ToolCancel>(move |_, params, reply| cancel.cancel(params, reply));
+    }
+
+    /// Each route answers before it acts, so that no report overtakes the answer.
+    fn assign(self: &Arc<Self>, params: SessionAssignParams, reply: Reply) {
+        let (mut state, id) = (lock(&self.state), params.session_id.clone());
+        let known = state.sessions.get(&id).cloned();
+        let checked =
+            require_ids([&id]).and(require(!params.lease.token.is_empty(), "lease.token is empty"));
+        let busy = match &known {
+            Some(session) => session.is_stopping().then_some("the session is still stopping"),
+            None if self.client.uplink().is_draining() => Some("the executor is draining"),
+            None => (state.sessions.len() >= self.max_sessions).then_some("the executor is full"),
+        };
+        if let Some(refusal) = checked.err().or(busy.map(Error::busy)) {
+            return reply.fail(&refusal);
+        }
+        reply.ok(&SessionAssignResult::new(true, &id));
+        if let Some(session) = known {
+            return session.assign_again(params);
+        }
+        let needs_more = params.mcp_servers.iter().flatten().count()
+            + params.resources.iter().flatten().count()
+            > 0;
+        if needs_more && self.hooks.is_none() {
+            tracing::warn!(session_id = ?id, "no hook prepares the session's MCP servers and resources");
+        }
+        let (tools, session) = (self.clone(), Arc::new(Assigned::new(params)));
+        state.sessions.insert(id.clone(), session.clone());
+        self.client.set_session_active(&id, true);
+        tokio::spawn(async move {
+            session.live(&tools.client, tools.hooks.clone()).await;
+            tools.client.set_session_active(&id, false);
+            lock(&tools.state).sessions.remove(&id);
+            tools.on_done.notify_waiters();
+        });
+    }
+
+    fn stop(&self, params: &SessionStopParams, reply: Reply) {
+        let Some(session) = lock(&self.state).sessions.get(&params.session_id).cloned() else {
+            return reply.fail(&Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"));
+        };
+        reply.ok(&SessionStopResult::new(true));
+        session.stop(&params.reason, allowed(params.deadline_ms.map(|it| it as f64)));
+    }
+
+    fn cancel(&self, params: ToolCancelParams, reply: Reply) {
+        let id = (params.session_id.into(), params.tool_call_id.into());
+        let running = match lock(&self.state).calls.get(&id) {
+            Some(Known::Running(on_stop)) if !on_stop.is_cancelled() => Some(on_stop),
+            _ => None,
+        };
+        reply.ok(&ToolCancelResult::new(running.is_some()));
+        running.inspect(|on_stop| on_stop.cancel());
+    }
+
+    fn admit<'a>(
+        &self,
+        state: &State,
+        params: &'a str,
+    ) -> Result<(Call<'a>, Arc<Assigned>, &Tool)> {
+        let call: Call<'_> = decode(params)?;
+        require_ids([&call.tool_call_id])?;
+        let session = state.active(&call.session_id)?;
+        let tool = self.served.get(&*call.tool).ok_or_else(|| {
+            let data = JsonRpcErrorData::new().with_capability(format!("tool:{:.200}", call.tool));
+            JsonRpcError::new(
+                Code::CAPABILITY_UNAVAILABLE,
+                format!("the tool {:.200} is not served", call.tool),
+            )
+            .with_data(data)
+        })?;
+        Ok((call, session, tool))
+    }
+
+    fn call(self: &Arc<Self>, params: &str, reply: Reply) {
+        let mut state = lock(&self.state);
+        let (call, session, tool) = match self.admit(&state, params) {
+            Ok(admitted) => admitted,
+            Err(refusal) => return reply.fail(&refusal),
+        };
+        let (tools, id) = (self.clone(), (call.session_id, call.tool_call_id));
+        let known = state.calls.get(&id);
+        if !matches!(known, Some(Known::Running(_)))
+            && state.calls.running().len() + state.resends >= MAX_CALLS
+        {
+            return reply.fail(&Error::busy("too many calls are running"));
+        }
+        reply.ok(&Ack::new(true));
+        let (on_stop, [is_handling, is_reporting]) = session.enter_call();
+        match known {
+            Some(Known::Running(_)) => {}
+            Some(Known::Finished(result)) => {
+                let gone = || {
+                    calls::failed(
+                        &id.0,
+                        &id.1,
+                        "the call has run, and its result is no longer kept",
+                    )
+                };
+                let result = result.unwrap_or_else(gone);
+                state.resends += 1;
+                tokio::spawn(async move {
+                    calls::deliver(&tools.client, &session, result).await;
+                    lock(&tools.state).resends -= 1;
+                });
+            }
+            None => {
+                let deadline = allowed(call.deadline_ms).map(|time| Instant::now() + time);
+                let context = ToolContext::new(
+                    (self.client.clone(), session.assignment()),
+                    id.1.clone(),
+                    deadline,
+                    on_stop.clone(),
+                );
+                state.calls.begin(id.clone(), on_stop.clone());
+                drop(state);
+                let work = tool(call.input.map_or("{}", RawValue::get), context.clone());
+                tokio::spawn(async move {
+                    let result = Arc::new(
+                        calls::run(work, (&session, &context), &on_stop, tools.cancel_grace).await,
+                    );
+                    drop(is_handling);
+                    let (result, bytes) = match session.has_lost_its_lease() {
+                        true => {
+                            (calls::failed(&id.0, &id.1, "the call was stopped with its lease"), 0)
+                        }
+                        false => calls::deliver(&tools.client, &session, result).await,
+                    };
+                    lock(&tools.state).calls.finish(&id, result, bytes);
+                    session.ends_after_one_result().then(|| session.stop("completed", None));
+                    drop(is_reporting);
+                    tools.on_done.notify_waiters();
+                });
+            }
+        }
+    }
+
+    /// Lets the calls finish for `grace`, stops every session, and waits up to `patience` for the
+    /// harness to hear of that.
+    pub(crate) async fn wind_down(&self, grace: Duration, patience: Duration) {
+        let sessions = || lock(&self.state).sessions.values().cloned().collect::<Vec<_>>();
+        let _ =
+            timeout(grace, until(&self.on_done, || !sessions().iter().any(|it| it.has_calls())))
+                .await;
+        sessions().iter().for_each(|session| session.stop("shutdown", None));
+        for session in sessions() {
+            session.released().await;
+        }
+        let _ = timeout(patience, until(&self.on_done, || sessions().is_empty())).await;
+    }
+}

@@ -1,0 +1,88 @@
+//! The tools of a client that is yet to run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::assigned::Hooks;
+use super::calls::Tool;
+use super::handler::{ToolError, ToolHandler, ToolSessionHooks};
+use super::service::Tools;
+use crate::error::{Error, ErrorKind, Result};
+use crate::executor::handle::ClientHandle;
+use crate::protocol::cases::Case;
+use crate::protocol::stubs::Refusal;
+use crate::protocol::types::{
+    Capabilities, FilesCapability, ShellCapability, ToolCallParams, ToolName,
+};
+use crate::rpc::Router;
+
+const DEFAULT_MAX_SESSIONS: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Toolbox {
+    tools: BTreeMap<&'static str, Tool>,
+    hooks: Option<Arc<dyn Hooks>>,
+    max_sessions: Option<usize>,
+}
+
+impl Toolbox {
+    /// Says whether it is the first of its name.
+    pub(crate) fn add<T: Case<ToolCallParams>>(&mut self, handler: impl ToolHandler<T>) -> bool {
+        let handler = Arc::new(handler);
+        let tool: Tool = Box::new(move |input, context| {
+            let (handler, input) = (handler.clone(), input.to_owned());
+            Box::pin(async move {
+                let unfit = |error| ToolError::failed(Refusal::invalid_params(&error).message);
+                handler(serde_json::from_str(&input).map_err(unfit)?, context).await
+            })
+        });
+        self.tools.insert(T::TAG, tool).is_none()
+    }
+
+    pub(crate) fn set_hooks(&mut self, hooks: impl ToolSessionHooks) {
+        self.hooks = Some(Arc::new(hooks));
+    }
+
+    pub(crate) fn set_max_sessions(&mut self, count: usize) {
+        self.max_sessions = Some(count);
+    }
+
+    /// With no tool it adds no route, since a program may serve those methods itself.
+    pub(crate) fn open<C: 'static>(
+        self,
+        client: &ClientHandle,
+        router: &mut Router<C>,
+        cancel_grace: Duration,
+    ) -> Result<Arc<Tools>> {
+        let has_tools = !self.tools.is_empty();
+        if !has_tools && (self.hooks.is_some() || self.max_sessions.is_some()) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "tool sessions are set up, and no tool is served",
+            ));
+        }
+        client.update_capabilities(|all| self.tools.keys().copied().fold(all, declare));
+        let max_sessions = self.max_sessions.unwrap_or(DEFAULT_MAX_SESSIONS);
+        let tools =
+            Tools::new(client.clone(), (self.tools, self.hooks), max_sessions, cancel_grace);
+        has_tools.then(|| tools.add_routes(router));
+        Ok(tools)
+    }
+}
+
+/// The contract does not say which capability a tool goes with. One that is not named here has none.
+fn declare(mut all: Capabilities, tool: &str) -> Capabilities {
+    use ToolName::{
+        Bash, ComputerAction, ComputerObserve, Edit, Glob, Grep, ListFiles, Read, Write,
+    };
+    match tool.into() {
+        Bash => all.shell.get_or_insert_with(|| ShellCapability::new(true).into()).enabled = true,
+        Read | Write | Edit | Glob | Grep | ListFiles => {
+            all.files.get_or_insert_with(|| FilesCapability::new(true).into()).enabled = true;
+        }
+        ComputerAction | ComputerObserve => all.computer_use = Some(true),
+        _ => {}
+    }
+    all
+}

@@ -1,0 +1,240 @@
+//! The sessions that this process has assigned, and what their executors report. None of it is stored.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde::Deserialize;
+use subtle::ConstantTimeEq;
+use tokio::sync::{broadcast, watch};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::methods::{self as m, Method};
+use crate::protocol::types::{
+    Ack, JsonRpcErrorCode as Code, SessionEndedParams, SessionReadyParams, ToolProgressParams,
+    ToolResultParams,
+};
+use crate::support::{decode, hex, lock};
+use crate::tools::book::{Book, Known};
+
+const MAX_CALLS: usize = 1024;
+const WAITING_NOTES: usize = 32;
+
+/// The executor's id, and the session's.
+pub(crate) type Key = (Arc<str>, Arc<str>);
+
+/// Each with how many hold it.
+#[derive(Default)]
+pub(crate) struct Assignments(Mutex<BTreeMap<Key, (Arc<Assignment>, usize)>>);
+
+#[derive(Clone)]
+pub(crate) enum Phase {
+    Assigning,
+    Ready,
+    /// With what a new call gets.
+    Over(Error),
+}
+
+pub(crate) struct Assignment {
+    lease_token: String,
+    phase: watch::Sender<Phase>,
+    is_kept: AtomicBool,
+    calls: Mutex<Book<Arc<str>, Arc<Call>>>,
+}
+
+/// A call, for all who wait for it.
+pub(crate) struct Call {
+    outcome: watch::Sender<Option<Result<Arc<ToolResultParams>>>>,
+    notes: broadcast::Sender<String>,
+}
+
+/// The session that a report is about, whatever else it holds.
+pub(crate) fn session_of(params: &str) -> Option<Arc<str>> {
+    #[derive(Deserialize)]
+    struct Report {
+        session_id: Arc<str>,
+    }
+    decode(params).ok().map(|report: Report| report.session_id)
+}
+
+impl Assignments {
+    fn get(&self, key: &Key) -> Option<Arc<Assignment>> {
+        lock(&self.0).get(key).map(|(it, _)| it.clone()).filter(|it| it.check_open().is_ok())
+    }
+
+    /// The open session of this key, or a new one. Each hold must be [released](Self::release).
+    pub(crate) fn hold(&self, key: &Key) -> Arc<Assignment> {
+        let mut all = lock(&self.0);
+        if let Some((known, holds)) = all.get_mut(key).filter(|(it, _)| it.check_open().is_ok()) {
+            *holds += 1;
+            return known.clone();
+        }
+        let (lease_token, phase) =
+            (hex(&rand::random::<[u8; 16]>()), watch::Sender::new(Phase::Assigning));
+        let (is_kept, calls) = Default::default();
+        let assignment = Arc::new(Assignment { lease_token, phase, is_kept, calls });
+        all.insert(key.clone(), (assignment.clone(), 1));
+        assignment
+    }
+
+    /// The last release ends the session. Says whether its executor has yet to be told of that.
+    pub(crate) fn release(&self, key: &Key, assignment: &Arc<Assignment>) -> bool {
+        let mut all = lock(&self.0);
+        let Some((_, holds)) = all.get_mut(key).filter(|(it, _)| Arc::ptr_eq(it, assignment))
+        else {
+            return false;
+        };
+        *holds -= 1;
+        let was_open = *holds == 0 && all.remove(key).is_some() && assignment.check_open().is_ok();
+        was_open.then(|| assignment.end("the session was dropped")).is_some()
+    }
+
+    /// The sessions that are open.
+    pub(crate) fn keys(&self) -> Vec<Key> {
+        let all = lock(&self.0);
+        all.iter()
+            .filter(|(_, (it, _))| it.check_open().is_ok())
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
+    /// Acts on a report, unless this process has not assigned its session to this executor.
+    pub(crate) fn take(
+        &self,
+        executor_id: &Arc<str>,
+        method: &str,
+        params: &str,
+    ) -> Option<Result<Ack>> {
+        let assignment = self.get(&(executor_id.clone(), session_of(params)?))?;
+        let taken = match method {
+            m::SessionReady::NAME => decode(params).and_then(|it| assignment.note_ready(&it)),
+            m::ToolResult::NAME => {
+                decode(params).and_then(|it| assignment.note_result(it, params.len()))
+            }
+            m::ToolProgress::NAME => decode(params).map(|it| assignment.note_progress(it)),
+            m::SessionEnded::NAME => decode(params).map(|ended: SessionEndedParams| {
+                assignment
+                    .end(&format!("the executor has ended the session: {:.1000}", ended.reason));
+            }),
+            _ => return None,
+        };
+        Some(taken.map(|()| Ack::new(true)))
+    }
+}
+
+impl Assignment {
+    pub(crate) fn lease_token(&self) -> &str {
+        &self.lease_token
+    }
+
+    /// Says whether the caller is the first, and so must follow the executor.
+    pub(crate) fn start_keeping(&self) -> bool {
+        !self.is_kept.swap(true, Ordering::Relaxed)
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        match &*self.phase.borrow() {
+            Phase::Over(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn reaches(&self, is_wanted: impl Fn(&Phase) -> bool) {
+        let _ = self.phase.subscribe().wait_for(is_wanted).await;
+    }
+
+    /// The calls that still wait have an unknown outcome. The first reason counts.
+    pub(crate) fn end(&self, why: &str) {
+        let calls = lock(&self.calls);
+        if self.check_open().is_ok() {
+            self.phase.send_replace(Phase::Over(Error::refused(Code::SESSION_NOT_ACTIVE, why)));
+            calls
+                .running()
+                .for_each(|call| call.settle(Err(Error::new(ErrorKind::OutcomeUnknown, why))));
+        }
+    }
+
+    /// Also says whether it is new, and so is to be sent.
+    pub(crate) fn begin_call(&self, id: &Arc<str>) -> Result<(Arc<Call>, bool)> {
+        let mut calls = lock(&self.calls);
+        let call = Arc::new(Call {
+            outcome: watch::Sender::new(None),
+            notes: broadcast::Sender::new(WAITING_NOTES),
+        });
+        match calls.get(id) {
+            Some(Known::Running(known)) => return Ok((known, false)),
+            Some(Known::Finished(result)) => {
+                let gone = || {
+                    Error::new(
+                        ErrorKind::Stale,
+                        "the call has run, and its result is no longer kept",
+                    )
+                };
+                call.settle(result.ok_or_else(gone));
+                return Ok((call, false));
+            }
+            None if calls.running().len() >= MAX_CALLS => {
+                return Err(Error::busy("too many calls are waiting"));
+            }
+            None => self.check_open()?,
+        }
+        calls.begin(id.clone(), call.clone());
+        Ok((call, true))
+    }
+
+    /// For a call that did not run.
+    pub(crate) fn withdraw_call(&self, id: &Arc<str>, error: Error) {
+        let mut calls = lock(&self.calls);
+        if let Some(Known::Running(call)) = calls.get(id) {
+            calls.withdraw(id);
+            call.settle(Err(error));
+        }
+    }
+
+    /// For a call that may have run. Its id stays taken.
+    pub(crate) fn give_up_call(&self, id: &Arc<str>, cause: &Error) {
+        if let Some(Known::Running(call)) = lock(&self.calls).get(id) {
+            call.settle(Err(Error::new(ErrorKind::OutcomeUnknown, cause)));
+        }
+    }
+
+    fn note_ready(&self, ready: &SessionReadyParams) -> Result<()> {
+        if !bool::from(ready.lease_token.as_bytes().ct_eq(self.lease_token.as_bytes())) {
+            return Err(Error::refused(Code::LEASE_EXPIRED, "that is not the session's lease"));
+        }
+        self.phase.send_if_modified(|phase| {
+            matches!(phase, Phase::Assigning).then(|| *phase = Phase::Ready).is_some()
+        });
+        Ok(())
+    }
+
+    fn note_result(&self, result: Arc<ToolResultParams>, bytes: usize) -> Result<()> {
+        let (mut calls, id) = (lock(&self.calls), result.tool_call_id.as_str().into());
+        calls.get(&id).ok_or_else(|| Error::refused(Code::NOT_FOUND, "no such call"))?;
+        calls.finish(&id, result.clone(), bytes).inspect(|call| call.settle(Ok(result)));
+        Ok(())
+    }
+
+    fn note_progress(&self, progress: ToolProgressParams) {
+        if let Some(Known::Running(call)) = lock(&self.calls).get(&progress.tool_call_id.into()) {
+            let _ = call.notes.send(format!("{:.8000}", progress.message));
+        }
+    }
+}
+
+impl Call {
+    fn settle(&self, outcome: Result<Arc<ToolResultParams>>) {
+        self.outcome
+            .send_if_modified(|known| known.is_none().then(|| *known = Some(outcome)).is_some());
+    }
+
+    pub(crate) fn notes(&self) -> broadcast::Receiver<String> {
+        self.notes.subscribe()
+    }
+
+    pub(crate) async fn outcome(&self) -> Result<Arc<ToolResultParams>> {
+        let known =
+            self.outcome.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        known.unwrap_or_else(|| Err(Error::new(ErrorKind::OutcomeUnknown, "the call has gone")))
+    }
+}

@@ -1,0 +1,173 @@
+//! An assigned session.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use super::call::{RunningTool, ToolRequest};
+use super::keeper;
+use crate::error::{Error, ErrorKind, Result};
+use crate::harness::cluster::assignments::{Assignment, Key, Phase};
+use crate::harness::cluster::fleet::Following;
+use crate::harness::cluster::letters::{Manner, Topic};
+use crate::harness::cluster::members::Members;
+use crate::harness::cluster::remote::Remote;
+use crate::harness::tasks::run_in_order;
+use crate::protocol::cases::Case;
+use crate::protocol::methods::{SessionAssign, SessionStop};
+use crate::protocol::types::{
+    JsonRpcErrorCode as Code, Lease, SessionAssignParams, SessionStopParams, ToolCallParams,
+    ToolResultParams,
+};
+use crate::support::{debug_as, micros_now, new_id, require_ids, spawn_if_running};
+use crate::tools::book::LASTING;
+
+/// A session in which an executor runs tools, from [`Executor::assign`](crate::harness::Executor::assign).
+/// Clones share it. Dropping the last one, and its last [`RunningTool`], stops the session.
+///
+/// It lives in this process alone, wherever the executor is connected. It ends when the executor
+/// says so, is gone for a lease or comes back without it, and when the harness shuts down.
+#[derive(Clone)]
+#[must_use]
+pub struct ToolSession(Arc<Hold>);
+
+/// One `assign`'s share in a session.
+struct Hold {
+    executor: Remote,
+    key: Key,
+    assignment: Arc<Assignment>,
+    _following: Following,
+}
+
+impl ToolSession {
+    pub(crate) async fn assign(
+        executor: &Remote,
+        session_id: &str,
+        adjust: impl FnOnce(SessionAssignParams) -> SessionAssignParams,
+    ) -> Result<Self> {
+        require_ids([session_id])?;
+        let (members, key): (_, Key) =
+            (executor.members(), (executor.id().into(), session_id.into()));
+        members.introductions(Some(executor.id())).await?;
+        let _following = members.fleet().follow(&Topic::ReportsOf(key.0.clone(), key.1.clone()));
+        let assignment = members.assignments().hold(&key);
+        let lease = Lease::new(micros_now().cast_signed(), assignment.lease_token());
+        let session = Self(Arc::new(Hold {
+            executor: executor.clone(),
+            key,
+            assignment: assignment.clone(),
+            _following,
+        }));
+        let mut params =
+            adjust(SessionAssignParams::new("", lease.clone(), session_id, new_id("work")));
+        params
+            .metadata
+            .get_or_insert_with(BTreeMap::new)
+            .entry(LASTING.0.into())
+            .or_insert(LASTING.1.into());
+        if (&*params.session_id, &params.lease) != (session_id, &lease) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "the session's id and lease are the sdk's to set",
+            ));
+        } else if !executor.call::<SessionAssign>(&params, Manner::Plain).await?.accepted {
+            return Err(Error::busy("the session was not accepted"));
+        }
+        if assignment.start_keeping() {
+            let (executor, assignment, id) =
+                (executor.clone(), assignment.clone(), session.0.key.1.clone());
+            spawn_if_running(async move {
+                tokio::select! {
+                    biased;
+                    () = keeper::until_over(&assignment) => {}
+                    () = executor.members().logs().tasks().stopped() => assignment.end("the harness has shut down"),
+                    why = keeper::until_lost(&executor, &id) => assignment.end(why),
+                }
+            });
+        }
+        assignment.reaches(|phase| !matches!(phase, Phase::Assigning)).await;
+        assignment.check_open().map(|()| session)
+    }
+
+    /// The session's id.
+    #[must_use]
+    pub fn id(&self) -> &str {
+        &self.0.key.1
+    }
+
+    /// Calls the tool `T`, and waits for its result.
+    ///
+    /// # Errors
+    /// Those of [`Self::start`] and [`RunningTool::result`].
+    ///
+    /// # Cancel safety
+    /// A dropped call runs on.
+    pub async fn call<T: Case<ToolCallParams>>(&self, input: T::Value) -> Result<ToolResultParams> {
+        self.start(ToolRequest::new::<T>(input))?.result().await
+    }
+
+    /// Makes a call, to follow or cancel. A request whose id is known is not sent: it joins the
+    /// wait, or gets the result.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Refused`] once the session is over (-32007), or while 1,024 calls wait (-32009).
+    /// [`ErrorKind::Invalid`] for an input that is no `ToolInput`.
+    pub fn start(&self, request: ToolRequest) -> Result<RunningTool> {
+        let (Hold { executor, assignment, .. }, params) =
+            (&*self.0, request.into_params(self.id())?);
+        require_ids([&params.tool_call_id])?;
+        let (call, is_new) = assignment.begin_call(&params.tool_call_id.as_str().into())?;
+        let running = RunningTool::new(executor.clone(), &params, call.clone(), self.0.clone());
+        is_new.then(|| {
+            run_in_order(keeper::send(executor.clone(), assignment.clone(), call, params))
+        });
+        Ok(running)
+    }
+
+    /// Stops the session with its calls, and waits up to one request timeout for the executor to
+    /// have released it.
+    ///
+    /// # Errors
+    /// Those of [any call](crate::harness::Executor). The session then goes on, as it may after a
+    /// dropped call.
+    pub async fn stop(&self, reason: &str) -> Result<()> {
+        let Hold { executor, assignment, .. } = &*self.0;
+        if assignment.check_open().is_ok() {
+            match executor
+                .call::<SessionStop>(&SessionStopParams::new(reason, self.id()), Manner::Plain)
+                .await
+            {
+                Ok(_) => drop(
+                    timeout(
+                        executor.members().settings().request_timeout,
+                        keeper::until_over(assignment),
+                    )
+                    .await,
+                ),
+                Err(error) if error.code() == Some(Code::SESSION_NOT_ACTIVE) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        assignment.end("the session was stopped");
+        Ok(())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.executor.members().assignments().release(&self.key, &self.assignment) {
+            self.executor.tell::<SessionStop>(&SessionStopParams::new("dropped", &*self.key.1));
+        }
+    }
+}
+
+debug_as!(ToolSession, |it| id: it.id());
+
+/// Before a shutdown, since no other process can take them over.
+pub(crate) fn stop_all(members: &Arc<Members>) {
+    for (executor_id, session_id) in members.assignments().keys() {
+        Remote::new(members, &executor_id)
+            .tell::<SessionStop>(&SessionStopParams::new("shutdown", &*session_id));
+    }
+}
