@@ -14,7 +14,14 @@ const MAX_ALIASED_NODES: usize = 250_000;
 /// Above what a file of the largest size can hold without aliases.
 const MAX_NODES: usize = 20_000_000;
 
+/// Members are sorted, since any crate of a build can have serde_json keep them as they were written.
 pub(crate) fn parse(shown: &str, text: &str) -> Result<Value> {
+    let mut document = parse_as_written(shown, text)?;
+    document.sort_all_objects();
+    Ok(document)
+}
+
+fn parse_as_written(shown: &str, text: &str) -> Result<Value> {
     if shown.ends_with(".json") {
         Screen { depth: 0 }
             .deserialize(&mut serde_json::Deserializer::from_str(text))

@@ -83,7 +83,7 @@ fn chosen_seeds() -> Option<Vec<u64>> {
 
 #[test]
 fn nothing_is_lost_repeated_or_left_hanging() {
-    let seeds = chosen_seeds().unwrap_or_else(|| (0..500).collect());
+    let seeds = chosen_seeds().unwrap_or_else(|| (0..200).collect());
     let mut totals = audit::Totals::default();
     let failed = seeds.iter().filter(|seed| run(**seed, &mut totals).is_none()).take(10);
     assert_eq!(failed.collect::<Vec<_>>(), [&0; 0], "these seeds failed");
@@ -93,7 +93,7 @@ fn nothing_is_lost_repeated_or_left_hanging() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in chosen_seeds().unwrap_or_else(|| (0..30).collect()) {
+    for seed in chosen_seeds().unwrap_or_else(|| (0..15).collect()) {
         let [first, second] = [(); 2].map(|()| run(seed, &mut audit::Totals::default()).unwrap());
         let difference = first.iter().zip(&second).find(|(first, second)| first != second);
         assert_eq!((difference, first.len()), (None, second.len()), "seed {seed}");

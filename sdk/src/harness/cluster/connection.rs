@@ -5,9 +5,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use futures_util::future::OptionFuture;
+
 use super::presence::Presence;
+use crate::error::Result;
 use crate::harness::ledger::state::Caller;
-use crate::protocol::types::{Capabilities, ExecutorInfo};
+use crate::protocol::methods::{Method, SessionClose};
+use crate::protocol::types::{Capabilities, ExecutorInfo, SessionCloseParams};
 use crate::rpc::{Closed, Peer, close};
 use crate::support::lock;
 
@@ -97,6 +101,14 @@ impl Connection {
     pub(crate) fn close_for_good(&self) {
         self.has_left.store(true, Ordering::Relaxed);
         self.peer.close(close::NORMAL, "");
+    }
+
+    /// Has the executor free a session that is no longer its own. It is on its way when this returns.
+    pub(crate) fn withdraw(&self, session_id: &str) -> impl Future<Output = Result<()>> + use<> {
+        let close =
+            || self.peer.call::<SessionClose>(&SessionCloseParams::new("withdrawn", session_id));
+        let closing = SessionClose::INFO.exists_in(self.protocol).then(close);
+        async { OptionFuture::from(closing).await.transpose().map(drop) }
     }
 
     pub(crate) fn close_as_drained(&self) {

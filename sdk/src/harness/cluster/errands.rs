@@ -1,4 +1,4 @@
-//! What an executor is to be told when it next registers: that a session of its was abandoned or
+//! What an executor is to be told as soon as it can be: that a session of its was abandoned or
 //! deleted. The lease cannot carry this, since each write to it is a sign of life.
 
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,7 @@ impl Errands {
         &self.sessions
     }
 
-    /// If one was added meanwhile, all are done again at the next registration, which is harmless.
+    /// If one was added meanwhile, all are done again, which is harmless.
     pub(crate) async fn finish(mut self, storage: &Storage, executor_id: &str) {
         if !std::mem::take(&mut self.sessions).is_empty() {
             let _ = self.save(storage, executor_id).await;

@@ -111,37 +111,70 @@ impl Leases {
         Ok(ids.map(Into::into).collect())
     }
 
-    /// Also gives the sessions among them that are no longer the executor's, which it must close
-    /// before any turn could go on with what it holds for them.
-    pub(crate) async fn errands(&self, executor_id: &Arc<str>) -> Result<(Errands, Vec<String>)> {
-        let (errands, mut to_close) =
-            (Errands::load(self.logs.storage(), executor_id).await?, Vec::new());
-        for session_id in errands.sessions() {
-            let is_owner =
-                self.logs.change(session_id, |ledger, _| ledger.owner() == Some(executor_id));
-            to_close.extend(matches!(is_owner.await, Ok(false)).then(|| session_id.clone()));
+    /// Whether the executor must close the session, or `None` while a start to it is unanswered.
+    async fn is_withdrawn(&self, executor_id: &Arc<str>, session_id: &str) -> Result<Option<bool>> {
+        let verdict =
+            self.logs.change(session_id, |ledger, _| match ledger.owner() == Some(executor_id) {
+                true if ledger.is_owner_on_trial() => ledger.turns().is_empty().then_some(true),
+                is_owner => Some(!is_owner),
+            });
+        verdict.await
+    }
+
+    /// The sessions that a new connection must close before any turn could go on with what the
+    /// executor holds for them.
+    pub(crate) async fn withdrawn(&self, executor_id: &Arc<str>) -> Result<Vec<String>> {
+        let mut withdrawn =
+            Errands::load(self.logs.storage(), executor_id).await?.sessions().to_vec();
+        for session_id in std::mem::take(&mut withdrawn) {
+            let verdict = self.is_withdrawn(executor_id, &session_id).await;
+            withdrawn.extend(matches!(verdict, Ok(Some(true))).then_some(session_id));
         }
-        Ok((errands, to_close))
+        Ok(withdrawn)
+    }
+
+    /// Once a round, since an errand can be left by a process that cannot reach this one.
+    pub(crate) async fn keep_running_errands(&self, connection: &Connection) {
+        loop {
+            let _ = self.run_errands(connection).await;
+            sleep(self.round).await;
+        }
+    }
+
+    async fn run_errands(&self, connection: &Connection) -> Result<()> {
+        let (storage, executor_id) = (self.logs.storage(), connection.executor_id());
+        let errands = Errands::load(storage, executor_id).await?;
+        let run = |session_id: String| async move {
+            match self.is_withdrawn(executor_id, &session_id).await? {
+                Some(true) => match connection.withdraw(&session_id).await {
+                    Err(error) if error.is_retryable() => Err(error),
+                    _ => Ok(()),
+                },
+                Some(false) => self.review_session(connection, session_id).await,
+                None => Err(Error::busy("a start is under way")),
+            }
+        };
+        for_each(errands.sessions().iter().cloned().collect(), run).await?;
+        errands.finish(storage, executor_id).await;
+        Ok(())
     }
 
     /// Ends the open turns that a new connection did not list, and cancels those that were ended
     /// while it was away. Sessions at rest are checked when they are next used.
-    pub(crate) async fn review(&self, connection: &Connection, errands: Errands) {
+    pub(crate) async fn review(&self, connection: &Connection) {
         let mut failures = 0_u32;
-        while self.review_once(connection, &errands).await.is_err() {
+        while self.review_once(connection).await.is_err() {
             sleep(Backoff::RETRY.delay(failures)).await;
             failures = failures.saturating_add(1);
         }
-        errands.finish(self.logs.storage(), connection.executor_id()).await;
     }
 
-    async fn review_once(&self, connection: &Connection, errands: &Errands) -> Result<()> {
+    async fn review_once(&self, connection: &Connection) -> Result<()> {
         let executor_id = connection.executor_id();
         let mut sessions = self.open_sessions(executor_id).await?;
         let (version, mut lease) = self.load(executor_id).await?;
         let has_abandoned = !lease.abandoned.is_empty();
         sessions.append(&mut lease.abandoned);
-        sessions.extend(errands.sessions().iter().cloned());
         for_each(sessions, |session_id| self.review_session(connection, session_id)).await?;
         if has_abandoned && lease.generation == connection.generation() {
             // If this loses to a renewal, the next registration repeats harmless cancels.

@@ -78,10 +78,10 @@ impl Logs {
     }
 
     /// Goes on with the deletes that were cut short.
-    pub(crate) async fn erase_buried(&self) -> Result<()> {
+    pub(crate) async fn erase_buried(self: &Arc<Self>) -> Result<()> {
         for buried in self.storage.ask(|store| store.list((DELETED_AT + 1, ""), 16)).await? {
             if let Some(session_id) = buried.id.strip_prefix(SESSION_PREFIX) {
-                Records::new(session_id, self.storage.clone()).load().await?;
+                self.open(session_id).stored().await?;
             }
         }
         Ok(())

@@ -51,7 +51,7 @@ impl Records {
 
     /// The ledger with its version, if there is such a session. Whoever meets a tombstone helps to
     /// erase what is under it, so the id is free when this returns.
-    pub(crate) async fn load(&self) -> Result<Option<(u64, Ledger)>> {
+    pub(crate) async fn load(&self, on_tombstone: impl FnOnce()) -> Result<Option<(u64, Ledger)>> {
         let stored = self.storage.ask(|store| store.load(&self.store_id)).await?;
         let Some(stored) = stored else { return Ok(None) };
         let unreadable = match Ledger::parse(&stored.state) {
@@ -59,6 +59,7 @@ impl Records {
             Err(error) => error,
         };
         let tombstone: Tombstone = serde_json::from_str(&stored.state).map_err(|_| unreadable)?;
+        on_tombstone();
         for turn_id in &tombstone.deleted_with_parked {
             self.unpark(turn_id).await?;
         }

@@ -100,8 +100,13 @@ impl SessionLog {
             .collect())
     }
 
+    /// The ledger as the store has it, with its version, out of the steps' order.
+    pub(crate) async fn stored(&self) -> Result<Option<(u64, Ledger)>> {
+        self.records.load(|| self.publish(|| Live::Reached(u64::MAX))).await
+    }
+
     async fn load(&self) -> Result<(u64, Ledger)> {
-        let (version, ledger) = self.records.load().await?.unwrap_or_default();
+        let (version, ledger) = self.stored().await?.unwrap_or_default();
         self.publish(|| Live::Reached(ledger.next_position()));
         Ok((version, ledger))
     }
@@ -219,14 +224,14 @@ impl SessionLog {
         let mut cached = self.cached.lock().await;
         *cached = None;
         for _ in 0..MAX_CONFLICTS {
-            let Some((version, ledger)) = self.records.load().await? else { return Ok(false) };
+            let Some((version, ledger)) = self.stored().await? else { return Ok(false) };
             if !is_meant(&ledger)? {
                 return Ok(false);
             }
             let is_buried = self.records.bury(version, &ledger).await;
             if is_buried.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))? {
                 self.publish(|| Live::Deleted);
-                return self.records.load().await.map(|_| true);
+                return self.stored().await.map(|_| true);
             }
         }
         Err(keeps_changing())

@@ -185,7 +185,7 @@ impl Reader {
         let is_known = self.created_at.is_some();
         let page = if is_known { self.log.read(self.position, PAGE).await } else { Ok(Vec::new()) };
         let Ok(page) = page else { return Some(false) };
-        let Ok(loaded) = self.log.records().load().await else { return Some(false) };
+        let Ok(loaded) = self.log.stored().await else { return Some(false) };
         let end = loaded.map(|(_, ledger)| end_of(&ledger));
         let created_at = end.map(|end| end.created_at);
         // Release 0.1 drops the time, and that is no delete.

@@ -9,13 +9,11 @@ use tracing::Instrument;
 
 use super::routes::{Guest, Registering, Routes, without_details};
 use crate::error::{Error, Result};
-use crate::harness::cluster::errands::Errands;
 use crate::harness::ledger::entry::Received;
 use crate::protocol::methods::{self as m, Kind, Method};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     ExecutorRegisterParams, ExecutorRegisterResult, JsonRpcErrorCode as Code, Limits,
-    SessionCloseParams,
 };
 use crate::rpc::{Inbound, Peer, Reply, Socket, close, drive};
 use crate::support::{millis, new_id, timestamp_in};
@@ -88,8 +86,8 @@ pub(super) async fn serve(
         let Ok(Ok((params, reply))) = timeout(REGISTER_TIMEOUT, registering).await else {
             return peer.close(close::POLICY, "executor.register did not come in time");
         };
-        let (errands, to_close) = match register(&guest, params).await {
-            Ok(errands) => errands,
+        let withdrawn = match register(&guest, params).await {
+            Ok(withdrawn) => withdrawn,
             Err(error) => {
                 reply.fail(&error);
                 let is_protocol = error.code() == Some(Code::UNSUPPORTED_PROTOCOL);
@@ -99,22 +97,17 @@ pub(super) async fn serve(
         };
         let greet = || {
             reply.ok(&greeting(&guest));
-            for session_id in
-                to_close.iter().filter(|_| m::SessionClose::INFO.exists_in(connection.protocol()))
-            {
-                drop(
-                    peer.call::<m::SessionClose>(&SessionCloseParams::new("withdrawn", session_id)),
-                );
-            }
+            withdrawn.iter().for_each(|session_id| drop(connection.withdraw(session_id)));
         };
         if !members.join(connection, greet) {
             return;
         }
         tracing::info!(generation = connection.generation(), "registered");
         guest.tell_registered();
+        let leases = members.leases();
         tokio::select! {
             biased;
-            _ = async { tokio::join!(members.leases().review(connection, errands), members.leases().keep(connection)) } => {}
+            _ = async { tokio::join!(leases.review(connection), leases.keep(connection), leases.keep_running_errands(connection)) } => {}
             () = guest.token_expired() => peer.close(close::TOKEN_EXPIRED, "token expired"),
         }
     };
@@ -128,7 +121,8 @@ pub(super) async fn serve(
     let _ = driver.await;
 }
 
-async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<(Errands, Vec<String>)> {
+/// Gives the sessions that the executor must close first.
+async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<Vec<String>> {
     let (connection, resume) = (guest.connection(), params.resume.unwrap_or_default());
     let (executor_id, protocol) = (connection.executor_id(), connection.protocol());
     if params.protocol.as_str() != protocol {
@@ -147,9 +141,9 @@ async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<(Erra
     }
     let leases = guest.members().leases();
     let generation = leases.take(executor_id).await.map_err(without_details)?;
-    let errands = leases.errands(executor_id).await.map_err(without_details)?;
+    let withdrawn = leases.withdrawn(executor_id).await.map_err(without_details)?;
     connection.register(generation, params.executor, &resume.active_sessions.unwrap_or_default());
-    Ok(errands)
+    Ok(withdrawn)
 }
 
 fn greeting(guest: &Guest) -> ExecutorRegisterResult {

@@ -129,12 +129,12 @@ impl Session {
     pub async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
         catalog::check_limit(limit)?;
         let (log, mut entries) = (self.members.logs().open(&self.id), Vec::new());
-        let length = log.records().load().await?.map_or(0, |(_, ledger)| ledger.next_position());
+        let length = log.stored().await?.map_or(0, |(_, ledger)| ledger.next_position());
         let wanted = length.saturating_sub(from).min(limit as u64) as usize;
         while entries.len() < wanted {
             let page = log.read(from + entries.len() as u64, wanted - entries.len()).await?;
             // It is being deleted.
-            if page.is_empty() || log.records().load().await?.is_none() {
+            if page.is_empty() || log.stored().await?.is_none() {
                 return Ok(Vec::new());
             }
             entries.extend(page);

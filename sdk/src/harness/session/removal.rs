@@ -65,10 +65,15 @@ pub(super) async fn delete(
         executor.tell::<SessionClose>(&close);
         unreached.extend(executor.presence().is_none().then_some(executor_id));
     }
+    // Both before and after: a failure may come between, and an errand that is run early is void.
+    let leave_errands = async || {
+        for executor_id in &unreached {
+            Errands::add(members.logs().storage(), executor_id, session_id).await?;
+        }
+        Result::Ok(())
+    };
+    leave_errands().await?;
     // The close is one more entry.
     let is_deleted = members.logs().open(session_id).delete(|ledger| is_meant(ledger, 1)).await;
-    for executor_id in unreached.into_iter().filter(|_| !matches!(is_deleted, Ok(false))) {
-        Errands::add(members.logs().storage(), executor_id, session_id).await?;
-    }
-    is_deleted
+    leave_errands().await.and(is_deleted)
 }

@@ -1,0 +1,280 @@
+//! The agent as the sdk sees it: what is declared, and which turns are taken.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use agent_client_protocol::v1::schema::{InitializeResponse, SessionId};
+use bma_executor_sdk::executor::{AgentError, AgentHandler, ClientHandle, OpenedTurn, Turn};
+use bma_executor_sdk::protocol::types::{
+    AgentCapability, AgentErrorCode, AgentHarnessCapability, AgentInputBlock, AgentInputBlockType,
+    AgentModel, AgentTurnConfig, EvaluatedPermissionType, InteractionKind,
+    JsonRpcErrorCode as Code, TurnStartParams,
+};
+use tokio::time::timeout;
+
+use crate::agent::{Agent, Launcher, failure};
+use crate::calls::Policy;
+use crate::conversation::Conversation;
+use crate::inbox::lock;
+use crate::owners::Owners;
+use crate::prompt;
+use crate::settings::{Setting, Settings};
+
+/// Below the 30 s that a hook and a harness's request have.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(25);
+
+pub(crate) struct Bridge {
+    launcher: Arc<Launcher>,
+    client: ClientHandle,
+    dir: PathBuf,
+    allowed_modes: Vec<String>,
+    /// Known from the first session that the agent makes.
+    default_mode: OnceLock<Option<String>>,
+    /// By session. The sdk's calls for one never overlap.
+    conversations: Mutex<HashMap<String, Slot>>,
+    owners: Mutex<Owners>,
+}
+
+type Slot = Arc<tokio::sync::Mutex<Option<Conversation>>>;
+/// For `run_turn`. A turn that the agent cannot serve is accepted and failed, since a refusal leaves
+/// no word in the log.
+struct Opening(Result<Arc<Policy>, AgentError>);
+
+fn harness_id(hello: &InitializeResponse) -> &str {
+    hello.agent_info.as_ref().map_or("acp", |info| &info.name)
+}
+
+pub(crate) fn capability(hello: &InitializeResponse) -> AgentCapability {
+    let (can, info) = (&hello.agent_capabilities, hello.agent_info.as_ref());
+    let mut wrapped = AgentHarnessCapability::new(
+        harness_id(hello),
+        info.map_or("unknown", |info| &info.version),
+    )
+    .with_protocol("acp/1")
+    .with_model_credentials("owner".into())
+    .with_streaming("token".into())
+    .with_session_load(can.load_session)
+    .with_session_resume(can.session_capabilities.resume.is_some());
+    (wrapped.agent_name, wrapped.agent_version) =
+        info.map(|it| (it.name.clone(), it.version.clone())).unzip();
+    let mut capability = AgentCapability::new(true)
+        .with_interaction_kinds(vec![InteractionKind::Permission])
+        .with_harnesses(vec![wrapped]);
+    // By wire name, so that it builds on revision 1.25.0 too.
+    let _ = capability.set_member("history_rebuild", true.into());
+    capability
+}
+
+fn texts_of(input: &[AgentInputBlock]) -> Result<Vec<String>, AgentError> {
+    let text = |block: &AgentInputBlock| match block.type_ {
+        AgentInputBlockType::Text => Ok(block.text.clone().unwrap_or_default()),
+        _ => Err(AgentError::protocol(
+            Code::INVALID_PARAMS,
+            format!("only text reaches the agent, and no {}", block.type_),
+        )),
+    };
+    input.iter().map(text).collect()
+}
+
+fn policy_of(params: &TurnStartParams) -> Result<Policy, AgentError> {
+    let Some(json) = params.metadata.as_ref().and_then(|all| all.get("tool_policy")) else {
+        return Ok(Policy::new());
+    };
+    let policy = serde_json::from_str::<Policy>(json).ok();
+    let policy = policy
+        .filter(|it| it.values().all(|verdict| EvaluatedPermissionType::known().contains(verdict)));
+    policy.ok_or_else(|| {
+        AgentError::protocol(
+            Code::INVALID_PARAMS,
+            "tool_policy must map names to allow, ask or deny",
+        )
+    })
+}
+
+fn refuse_supplied(config: &AgentTurnConfig) -> Result<(), AgentError> {
+    let is_given = |name: &&str| {
+        config.member(name).is_some_and(|it| it.as_array().is_some_and(|all| !all.is_empty()))
+    };
+    let given = ["custom_tools", "host_tools", "mcp_tools", "platform_tools", "input_skills"]
+        .into_iter()
+        .find(is_given);
+    given.map_or(Ok(()), |name| {
+        Err(AgentError::protocol(
+            Code::CAPABILITY_UNAVAILABLE,
+            format!("an ACP agent takes no {name}"),
+        ))
+    })
+}
+
+impl Bridge {
+    pub(crate) fn new(
+        launcher: Arc<Launcher>,
+        client: ClientHandle,
+        dir: PathBuf,
+        allowed_modes: Vec<String>,
+    ) -> Self {
+        let (default_mode, conversations, owners) = Default::default();
+        Self { launcher, client, dir, allowed_modes, default_mode, conversations, owners }
+    }
+
+    fn slot(&self, session_id: &str) -> Slot {
+        lock(&self.conversations).entry(session_id.to_owned()).or_default().clone()
+    }
+
+    fn cwd_for(&self, config: &AgentTurnConfig) -> Result<PathBuf, AgentError> {
+        let cwd = self.dir.join(config.cwd.as_deref().unwrap_or_default()).canonicalize().ok();
+        let outside = || {
+            AgentError::protocol(Code::FORBIDDEN, "cwd is no folder inside the one that is served")
+        };
+        cwd.filter(|cwd| cwd.starts_with(&self.dir) && cwd.is_dir()).ok_or_else(outside)
+    }
+
+    /// An agent tells its models and modes only with a session.
+    fn declare(&self, settings: &Settings) {
+        let values =
+            |setting| settings.get(setting).map(|choice| choice.values.clone()).unwrap_or_default();
+        let default = settings.get(Setting::Mode).map(|choice| choice.current.clone());
+        if self.default_mode.set(default.clone()).is_err() {
+            return;
+        }
+        let mut modes = values(Setting::Mode);
+        for unknown in self.allowed_modes.iter().filter(|mode| !modes.contains(mode)) {
+            tracing::warn!("--allow-mode {unknown:?}: the agent has no such mode");
+        }
+        modes.retain(|mode| self.allowed_modes.contains(mode) || Some(mode) == default.as_ref());
+        self.client.update_capabilities(|mut all| {
+            if let Some(agent) = &mut all.agent {
+                agent.models =
+                    Some(values(Setting::Model).into_iter().map(AgentModel::new).collect());
+                agent.permission_modes = Some(modes);
+            }
+            all
+        });
+    }
+
+    fn check_mode(&self, config: &AgentTurnConfig, settings: &Settings) -> Result<(), AgentError> {
+        let current = settings.get(Setting::Mode).map(|choice| &choice.current);
+        let default = self.default_mode.get().map_or(current, Option::as_ref);
+        let barred = config
+            .permission_mode
+            .as_ref()
+            .filter(|it| Some(*it) != default && !self.allowed_modes.contains(it));
+        let why = |mode| format!("the mode {mode:.100} is not allowed here: see --allow-mode");
+        barred.map_or(Ok(()), |mode| Err(AgentError::protocol(Code::INVALID_PARAMS, why(mode))))
+    }
+
+    /// The outer error is the agent's failure, and the inner one a refusal.
+    async fn open(
+        &self,
+        (agent, slot): (Arc<Agent>, &mut Option<Conversation>),
+        (sent_ref, cwd): (Option<SessionId>, PathBuf),
+        config: AgentTurnConfig,
+    ) -> Result<Result<OpenedTurn, AgentError>, AgentError> {
+        if config
+            .harness
+            .as_ref()
+            .is_some_and(|name| !name.is_empty() && name != harness_id(agent.hello()))
+        {
+            let why = format!("the only harness here is {}", harness_id(agent.hello()));
+            return Ok(Err(AgentError::protocol(Code::CAPABILITY_UNAVAILABLE, why)));
+        }
+        // Under another ref, the conversation has gone on elsewhere.
+        let is_stale = |it: &mut Conversation| {
+            !it.is_blank() && sent_ref.as_ref().is_some_and(|sent| sent != it.id())
+        };
+        slot.take_if(is_stale).map(|stale| tokio::spawn(stale.close()));
+        let conversation = match slot {
+            Some(conversation) => conversation.move_to(agent).await.map(|()| conversation)?,
+            None => {
+                let mut wishes = AgentTurnConfig::new();
+                wishes.system.clone_from(&config.system);
+                let mut opened = Conversation::open(agent, sent_ref, cwd, wishes).await?;
+                opened.is_blank().then(|| self.declare(opened.settings()));
+                slot.insert(opened)
+            }
+        };
+        if let Err(refusal) = self.check_mode(&config, conversation.settings()) {
+            return Ok(Err(refusal));
+        }
+        let opened = OpenedTurn::new()
+            .with_session_ref(conversation.id().to_string())
+            .with_resumed(!conversation.is_blank());
+        Ok(conversation.apply(config).await?.map(|effective| opened.with_effective(effective)))
+    }
+}
+
+impl AgentHandler for Bridge {
+    async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
+        let (session_id, config) =
+            (&params.session_id, params.config.as_deref().cloned().unwrap_or_default());
+        texts_of(&params.input).and(refuse_supplied(&config))?;
+        let (policy, cwd) = (Arc::new(policy_of(params)?), self.cwd_for(&config)?);
+        let sent_ref =
+            params.executor_session_ref.clone().filter(|it| !it.is_empty()).map(SessionId::new);
+        if sent_ref.is_some() {
+            lock(&self.owners).claim(session_id, sent_ref.as_ref())?;
+        }
+        let (slot, mut running) = (self.slot(session_id), None);
+        let mut slot = slot.lock().await;
+        let opening = async {
+            let agent = running.insert(self.launcher.agent().await?).clone();
+            self.open((agent, &mut slot), (sent_ref.clone(), cwd), config).await
+        };
+        let opened = timeout(OPEN_TIMEOUT, opening).await.unwrap_or_else(|_| {
+            running.inspect(|agent| agent.retire());
+            Err(failure(
+                AgentErrorCode::AgentUnavailable,
+                "the agent did not open the session within 25 s",
+            ))
+        });
+        // The sdk never closes a session whose turns were all refused.
+        if matches!(opened, Ok(Err(_))) && slot.as_ref().is_none_or(Conversation::is_blank) {
+            slot.take().map(|unused| tokio::spawn(unused.close()));
+            lock(&self.conversations).remove(session_id);
+        }
+        lock(&self.owners).claim(session_id, slot.as_ref().map(Conversation::id))?;
+        match opened {
+            Ok(opened) => Ok(opened?.with_state(Opening(Ok(policy)))),
+            Err(error) => {
+                let known =
+                    sent_ref.or(slot.as_ref().map(|it| it.id().clone())).map(|id| id.to_string());
+                let opened =
+                    known.into_iter().fold(OpenedTurn::new(), OpenedTurn::with_session_ref);
+                Ok(opened.with_state(Opening(Err(error))))
+            }
+        }
+    }
+
+    async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
+        let policy = turn.take_state::<Opening>().ok_or("the turn was not opened")?.0?;
+        let slot = self.slot(turn.session_id());
+        let mut slot = slot.lock().await;
+        let conversation = slot.as_mut().ok_or("the session was not opened")?;
+        let mut input = Some(turn.params().input.clone());
+        while let Some(blocks) = input.filter(|_| turn.stop_cause().is_none()) {
+            let texts = texts_of(&blocks)?;
+            let texts = [conversation.take_preface(&turn).await?, texts].concat();
+            prompt::run(conversation, &turn, texts, policy.clone()).await?;
+            input = turn
+                .stop_cause()
+                .is_none()
+                .then(|| turn.inputs().next_or_close())
+                .flatten()
+                .map(|it| it.input);
+        }
+        Ok(())
+    }
+
+    async fn close_session(&self, session_id: &str, _: &str) -> Result<(), AgentError> {
+        let slot = lock(&self.conversations).remove(session_id);
+        let conversation = slot.unwrap_or_default().lock().await.take();
+        let _ = timeout(
+            OPEN_TIMEOUT,
+            futures_util::future::OptionFuture::from(conversation.map(Conversation::close)),
+        )
+        .await;
+        lock(&self.owners).claim(session_id, None)
+    }
+}

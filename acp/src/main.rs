@@ -1,0 +1,134 @@
+//! Runs a coding agent that speaks the Agent Client Protocol as an executor. docs/acp.md is its manual.
+
+mod agent;
+mod bridge;
+mod calls;
+mod check;
+mod child;
+mod conversation;
+mod inbox;
+mod owners;
+mod prompt;
+mod settings;
+mod text;
+mod transcript;
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agent::Launcher;
+use bma_executor_sdk::executor::Client;
+use bridge::Bridge;
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// How long running turns may go on after a signal.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// With this much unacked, the bridge stops reading the agent.
+const MAX_OUTBOX_BYTES: usize = 16 << 20;
+
+/// Runs a coding agent that speaks the Agent Client Protocol on stdio as a BMA executor.
+///
+/// It connects with BMA_WS_URL and BMA_WS_TOKEN, with BMA_ENVIRONMENT_ID and BMA_ENVIRONMENT_KEY, or
+/// with BMA_MACHINE_TOKEN. This is no sandbox: the agent can do all that its user can.
+#[derive(Parser)]
+#[command(name = "bma-acp", version, after_help = "Example: bma-acp -- opencode acp")]
+struct Options {
+    /// Where sessions work. A harness may choose a folder inside it.
+    #[arg(long, value_name = "FOLDER", default_value = ".")]
+    dir: PathBuf,
+    /// How many turns may run at once.
+    #[arg(long, value_name = "N")]
+    max_sessions: Option<NonZeroU32>,
+    /// Keeps unacked events in this file, so that a crash loses none.
+    #[arg(long, value_name = "FILE")]
+    outbox: Option<PathBuf>,
+    /// Lets a harness choose this mode of the agent, besides its default. Some modes never ask.
+    #[arg(long, value_name = "MODE")]
+    allow_mode: Vec<String>,
+    /// error, warn, info, debug or trace. The agent's stderr is logged as info.
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: Level,
+    /// Starts the agent, prints what it supports, and connects nowhere.
+    #[arg(long)]
+    check: bool,
+    /// The agent and its arguments. It runs without a shell.
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+async fn serve(
+    options: &Options,
+    launcher: &Arc<Launcher>,
+    on_signal: &CancellationToken,
+) -> Result<(), Box<dyn Error>> {
+    let dir = options.dir.canonicalize().and_then(|dir| dir.read_dir().map(|_| dir));
+    let dir = dir.map_err(|error| format!("--dir {}: {error}", options.dir.display()))?;
+    if options.check {
+        let report =
+            on_signal.run_until_cancelled(check::print_report(launcher, &dir, &options.allow_mode));
+        return report.await.unwrap_or_else(|| Err("interrupted".into()));
+    }
+    let client = Client::from_env()?.identify("bma-acp", env!("CARGO_PKG_VERSION"));
+    let Some(agent) = on_signal.run_until_cancelled(launcher.agent()).await else { return Ok(()) };
+    let mut capability = bridge::capability(agent.map_err(|error| error.to_string())?.hello());
+    capability.max_sessions = options.max_sessions.map(|count| count.get().into());
+    let bridge = Bridge::new(launcher.clone(), client.handle(), dir, options.allow_mode.clone());
+    let client = options.outbox.iter().fold(client, Client::outbox_file);
+    let client = client.cancel_grace(prompt::CANCEL_GRACE).shutdown_grace(SHUTDOWN_GRACE);
+    let client = client.max_outbox_bytes(MAX_OUTBOX_BYTES).serve_agent(bridge, capability);
+    let unacked = client.run_until(on_signal.cancelled()).await?.unacked_events;
+    if unacked > 0 {
+        tracing::warn!("{unacked} events did not reach the harness");
+    }
+    Ok(())
+}
+
+/// The first signal stops it in good order, and the second at once.
+async fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+    let (launcher, on_signal) =
+        (Arc::new(Launcher::new(options.command.clone())), CancellationToken::new());
+    let (mut interrupts, mut terminations) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let two_signals = async {
+        for _ in 0..2 {
+            tokio::select! {
+                _ = interrupts.recv() => on_signal.cancel(),
+                _ = terminations.recv() => on_signal.cancel(),
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = serve(options, &launcher, &on_signal) => outcome,
+        () = two_signals => Err("stopped by a second signal".into()),
+    };
+    launcher.shut_down().await;
+    outcome
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    // The protocol's crate logs whole messages, and those hold whatever the agent has read.
+    let levels = Targets::new()
+        .with_default(options.log_level)
+        .with_target("agent_client_protocol", None::<Level>);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(lines).with(levels).init();
+    match run(&options).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", text::printable(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! One prompt's updates, as a turn's events in the agent's order.
+
+use std::sync::Arc;
+
+use agent_client_protocol::v1::schema::{
+    ContentChunk, MessageId, SessionUpdate, ToolCallStatus, ToolCallUpdate,
+};
+use bma_executor_sdk::Result;
+use bma_executor_sdk::executor::{MessageStream, Turn};
+use tokio::time::Instant;
+
+use crate::calls::{Calls, Policy};
+use crate::inbox::Item;
+use crate::settings::Settings;
+use crate::text::{self, MAX_TEXT_BYTES};
+
+/// The sdk drops a delta of over twice this.
+const MAX_PIECE_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Voice {
+    Message,
+    Thinking,
+}
+
+pub(crate) struct Transcript {
+    turn: Turn,
+    calls: Calls,
+    stream: Option<(Voice, Option<MessageId>, MessageStream)>,
+    plan: String,
+}
+
+impl Transcript {
+    pub(crate) fn new(turn: &Turn, policy: Arc<Policy>) -> Self {
+        Self {
+            turn: turn.clone(),
+            calls: Calls::new(turn.clone(), policy),
+            stream: None,
+            plan: String::new(),
+        }
+    }
+
+    pub(crate) async fn take(&mut self, item: Item, settings: &mut Settings) -> Result<()> {
+        let update = match item {
+            Item::Update(update) => *update,
+            Item::Ask(call, question) => {
+                self.end_stream().await?;
+                return self.calls.ask(*call, question).await;
+            }
+        };
+        match update {
+            SessionUpdate::AgentMessageChunk(chunk) => self.say(Voice::Message, chunk).await?,
+            SessionUpdate::AgentThoughtChunk(chunk) => self.say(Voice::Thinking, chunk).await?,
+            SessionUpdate::ToolCall(call) => {
+                if matches!(call.status, ToolCallStatus::Pending | ToolCallStatus::InProgress) {
+                    self.calls.forget_finished(&call.tool_call_id);
+                }
+                self.update_call(call.into()).await?;
+            }
+            SessionUpdate::ToolCallUpdate(update) => self.update_call(update).await?,
+            SessionUpdate::Plan(plan) => {
+                let plan = text::of_plan(&plan);
+                if std::mem::replace(&mut self.plan, plan.clone()) != plan {
+                    self.end_stream().await?;
+                    self.push(Voice::Thinking, None, &plan).await?;
+                    self.end_stream().await?;
+                }
+            }
+            SessionUpdate::ConfigOptionUpdate(update) => {
+                settings.take_options(update.config_options)
+            }
+            SessionUpdate::CurrentModeUpdate(update) => {
+                settings.take_mode(&update.current_mode_id.to_string())
+            }
+            // The rest has no event in the protocol.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn update_call(&mut self, update: ToolCallUpdate) -> Result<()> {
+        let is_final = matches!(
+            update.fields.status,
+            Some(ToolCallStatus::Completed | ToolCallStatus::Failed)
+        );
+        if is_final || self.calls.is_new(&update.tool_call_id) {
+            self.end_stream().await?;
+        }
+        self.calls.update(update).await
+    }
+
+    async fn say(&mut self, voice: Voice, chunk: ContentChunk) -> Result<()> {
+        let text = text::of_block(chunk.content);
+        if !text.is_empty() {
+            self.calls.log_held(None).await?;
+        }
+        self.push(voice, chunk.message_id, &text).await
+    }
+
+    /// A message that grows too long for an event goes on in the next.
+    async fn push(&mut self, voice: Voice, id: Option<MessageId>, mut text: &str) -> Result<()> {
+        while !text.is_empty() {
+            let goes_on =
+                |(last_voice, last_id, stream): &(Voice, Option<MessageId>, MessageStream)| {
+                    *last_voice == voice
+                        && (id.is_none() || *last_id == id)
+                        && stream.text().len() < MAX_TEXT_BYTES
+                };
+            if !self.stream.as_ref().is_some_and(goes_on) {
+                self.end_stream().await?;
+            }
+            let begin = || {
+                (
+                    voice,
+                    id.clone(),
+                    if voice == Voice::Message {
+                        self.turn.message()
+                    } else {
+                        self.turn.thinking()
+                    },
+                )
+            };
+            let (piece, rest) = text.split_at(text.floor_char_boundary(MAX_PIECE_BYTES));
+            self.stream.get_or_insert_with(begin).2.push(piece);
+            text = rest;
+        }
+        Ok(())
+    }
+
+    async fn end_stream(&mut self) -> Result<()> {
+        match self.stream.take() {
+            Some((.., stream)) => stream.finish().await,
+            None => Ok(()),
+        }
+    }
+
+    /// When [`Self::log_due`] must be called.
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.calls.due()
+    }
+
+    pub(crate) async fn log_due(&mut self) -> Result<()> {
+        self.calls.log_held(Some(Instant::now())).await
+    }
+
+    pub(crate) async fn finish(mut self) -> Result<()> {
+        self.end_stream().await?;
+        self.calls.finish().await
+    }
+}

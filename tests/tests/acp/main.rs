@@ -1,0 +1,5 @@
+//! `bma-acp` as a process, between a real harness and the example `small_agent`.
+
+mod lives;
+mod rig;
+mod turns;
