@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use bma_executor_sdk::executor::Client;
+use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, Turn};
 use bma_executor_sdk::harness::store::{MemoryStore, SqliteStore, check_conformance};
 use bma_executor_sdk::harness::{AgentPlatform, Harness, Record, UserMessage};
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{agent, capability, log_of, project};
 use sqlx::{ConnectOptions, Connection};
+use tokio::sync::mpsc;
 
 use crate::{in_time, message};
 
@@ -69,6 +70,53 @@ async fn format_1_of_both_files_opens_and_finishes_its_turn() -> Result<()> {
         .start_turn(TurnStartParams::new(input, "i2", "s", "t2"))
         .await?;
     assert_eq!(repeated.effective.model.as_deref(), Some("scripted"));
+    Ok(())
+}
+
+/// Tells of each session that it is to close.
+struct Closes(mpsc::UnboundedSender<String>);
+
+impl AgentHandler for Closes {
+    async fn run_turn(&self, _: Turn) -> Result<(), AgentError> {
+        panic!("it ran again")
+    }
+
+    async fn close_session(&self, session_id: &str, _: &str) -> Result<(), AgentError> {
+        self.0.send(session_id.to_owned()).unwrap();
+        Ok(())
+    }
+}
+
+/// Each holds a session that has moved and waits for an approval, and one that was deleted while
+/// its executor was away.
+pub(crate) async fn check_fixture_store_2(platform: impl AgentPlatform) {
+    let harness = Harness::new(platform);
+    let listed = harness.sessions(None, 9).await.unwrap().sessions;
+    assert_eq!(
+        (listed.len(), listed[0].has_open_turn, listed[0].owner.as_deref()),
+        (1, true, Some("fixture"))
+    );
+    let log = log_of(&harness.session("s")).await;
+    assert!(log.len() == 10 && listed[0].created_at.unwrap() <= log[0].stored_at.unwrap());
+    assert!(log.is_sorted_by_key(|entry| entry.stored_at.unwrap()));
+    assert!(!log.iter().any(|entry| matches!(entry.record, Record::Unreadable { .. })));
+    assert_eq!(log.iter().find_map(message).unwrap(), "é\0😀");
+    let pending = harness.session("s").pending().await.unwrap();
+    assert_eq!(pending.interactions[0].tool_name.as_deref(), Some("bash"));
+
+    assert_eq!(log_of(&harness.session("gone")).await, []);
+    let (closes, mut closed) = mpsc::unbounded_channel();
+    tokio::spawn(
+        Client::over(harness.pair("away")).serve_agent(Closes(closes), capability()).run(),
+    );
+    assert_eq!(in_time(closed.recv()).await.unwrap(), "gone");
+}
+
+#[tokio::test]
+async fn format_2_of_the_store_opens() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let store = SqliteStore::open(copy_fixture("store-2.sqlite", folder.path())).await?;
+    check_fixture_store_2(store).await;
     Ok(())
 }
 

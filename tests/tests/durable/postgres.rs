@@ -5,7 +5,7 @@ use bma_executor_sdk::harness::{Entry, Harness, Subscription, UserMessage};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{Postgres, agent, capability, log_of, project};
 
-use crate::formats::check_fixture_store;
+use crate::formats::{check_fixture_store, check_fixture_store_2};
 use crate::process::{HarnessProcess, roaming_client};
 use crate::{audit, in_time};
 
@@ -44,6 +44,15 @@ async fn format_1_opens_and_newer_or_foreign_tables_are_refused() -> Result<()> 
     assert_eq!(listed.iter().map(|it| &it.id).collect::<Vec<_>>(), ["session:t", "session:s"]);
     older.batch_execute("UPDATE bma_format SET version = 99").await.unwrap();
     assert!(refusal().await.contains("format 99 is newer"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn format_2_opens() -> Result<()> {
+    let Some(server) = Postgres::start("the store's formats") else { return Ok(()) };
+    let dump = std::fs::read_to_string(project("tests/fixtures/store-2.postgres.sql")).unwrap();
+    execute(&server, &dump).await;
+    check_fixture_store_2(PostgresStore::connect(&server.url()).await?).await;
     Ok(())
 }
 
