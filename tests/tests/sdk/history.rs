@@ -2,16 +2,17 @@
 
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, HistoryItem, Turn};
 use bma_executor_sdk::harness::store::MemoryStore;
-use bma_executor_sdk::harness::{Harness, UserMessage};
+use bma_executor_sdk::harness::{Harness, Record, UserMessage};
 use bma_executor_sdk::protocol::methods::SessionHistory;
 use bma_executor_sdk::protocol::types::{
-    AgentCapability, AgentInputBlock, AgentInputBlockType, SessionHistoryResult,
+    AgentCapability, AgentEvent, AgentInputBlock, AgentInputBlockType, SessionHistoryResult,
 };
 use bma_executor_sdk::testing::TestSession;
 use bma_executor_sdk::{BlockText, Result};
 use bma_tests::{FaultyStore, Platform, RawPeer, agent, capability, log_of};
 use serde_json::{Map, Value, json};
 
+use crate::fleet::two_harnesses;
 use crate::guards::harness_with;
 use crate::seconds;
 
@@ -267,5 +268,36 @@ async fn a_file_is_refused_before_any_turn_starts_unless_the_agent_takes_files()
     let refusal = test.session().send(UserMessage::from(vec![file])).await.unwrap_err();
     assert!(refusal.to_string().contains("agent.file_inputs"), "{refusal}");
     assert_eq!(log_of(test.session()).await, []);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_close_that_a_move_overtakes_still_ends_the_conversation() -> Result<()> {
+    for target in ["earlier", "new"] {
+        let (store, holder, other) = two_harnesses();
+        store.post_office().set_latency(seconds(1) / 10);
+        let send = async |executor: &str, text: &str| {
+            holder.wait_for(executor).await?.session("s").send(text).await?;
+            tokio::time::sleep(seconds(1)).await;
+            Result::Ok(())
+        };
+        for id in ["earlier", "owner", "new"] {
+            tokio::spawn(Client::over(holder.pair(id)).serve_agent(Recalls, rebuilding()).run());
+            other.wait_for(id).await?;
+        }
+        send("earlier", "a").await?;
+        send("owner", "b").await?;
+        let session = other.session("s");
+        tokio::try_join!(biased; session.close("done"), send(target, "c"))?;
+        send(target, "d").await?;
+
+        let log = log_of(&session).await;
+        let closes = log.iter().filter(|it| matches!(it.record, Record::SessionClosed(_)));
+        let said = log.iter().rev().find_map(|entry| match entry.event()? {
+            AgentEvent::AgentMessage(message) => Some(message.content.text()),
+            _ => None,
+        });
+        assert_eq!((closes.count(), said.as_deref()), (1, Some("false ")), "{target}");
+    }
     Ok(())
 }

@@ -56,6 +56,7 @@ pub(crate) enum Manner {
     Plain,
     /// The same, and a conflict if a start's input is in the log, or a close meets an open turn.
     Guarded,
+    /// Without them. Such a close is for an earlier owner, and is not sent to the present one.
     Unrecorded,
 }
 

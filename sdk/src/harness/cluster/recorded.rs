@@ -39,6 +39,23 @@ pub(super) async fn call<M: Recorded>(
     })
 }
 
+/// Closes a session on an executor that it has left. The check takes its place among the steps,
+/// or the close could end a turn that has come back meanwhile.
+pub(super) fn close_if_left(
+    members: &Arc<Members>,
+    connection: Arc<Connection>,
+    params: SessionCloseParams,
+) {
+    let logs = members.logs().clone();
+    run_in_order(async move {
+        let id = connection.caller(&params.session_id).executor_id;
+        let has_left = logs.change(&params.session_id, |ledger, _| ledger.owner() != Some(id));
+        if let Ok(true) = has_left.await {
+            drop(connection.peer().call::<m::SessionClose>(&params));
+        }
+    });
+}
+
 struct Call<M: Recorded> {
     members: Arc<Members>,
     connection: Arc<Connection>,

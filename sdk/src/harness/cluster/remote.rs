@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::future::{BoxFuture, FutureExt, ready};
 use serde_json::value::RawValue;
 
 use super::connection::Connection;
@@ -118,7 +118,7 @@ pub(super) async fn call_here(members: &Arc<Members>, request: Request) -> Resul
     send_here(members, request)?.await
 }
 
-/// A call that is not recorded is on its way when this returns.
+/// A call that is not recorded needs no polling to be sent.
 fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
     let Request { executor_id, method, params, manner } = &request;
     let Some((Holder::This(connection), presence)) = members.locate(executor_id) else {
@@ -131,6 +131,10 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
         return Err(Error::too_large(format!("a request has at most {limit} bytes")));
     }
     let with_steps = match method.name {
+        m::SessionClose::NAME if *manner == Manner::Unrecorded => {
+            recorded::close_if_left(members, connection, decode(params.get())?);
+            return Ok(ready(to_raw(&())).boxed());
+        }
         _ if *manner == Manner::Unrecorded => None,
         m::TurnStart::NAME => Some(with_steps::<m::TurnStart> as fn(_, _, _) -> _),
         m::TurnInput::NAME => Some(with_steps::<m::TurnInput> as _),

@@ -237,13 +237,21 @@ impl Session {
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn close(&self, reason: &str) -> Result<bool> {
-        let ledger = self.ledger().await?;
-        let Ok(owner) = owner_in(&self.members, &ledger) else { return Ok(false) };
         let params = SessionCloseParams::new(reason, &*self.id);
-        for executor_id in ledger.earlier_owners() {
-            Remote::new(&self.members, executor_id).tell::<m::SessionClose>(&params);
+        let mut ledger = self.ledger().await?;
+        while let Ok(owner) = owner_in(&self.members, &ledger) {
+            for executor_id in ledger.earlier_owners() {
+                Remote::new(&self.members, executor_id).tell::<m::SessionClose>(&params);
+            }
+            let closed = owner.call::<m::SessionClose>(&params, Manner::Plain).await?.closed;
+            // If the session moved first, the close has left no mark, and must follow it.
+            let before = std::mem::replace(&mut ledger, self.ledger().await?);
+            if ledger.owner() == before.owner() || ledger.history_start() != before.history_start()
+            {
+                return Ok(closed);
+            }
         }
-        Ok(owner.call::<m::SessionClose>(&params, Manner::Plain).await?.closed)
+        Ok(false)
     }
 
     /// Ends the open turn in the log now, as failed, as a lost lease would later. The session can
