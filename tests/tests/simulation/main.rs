@@ -83,7 +83,7 @@ fn chosen_seeds() -> Option<Vec<u64>> {
 
 #[test]
 fn nothing_is_lost_repeated_or_left_hanging() {
-    let seeds = chosen_seeds().unwrap_or_else(|| (0..200).collect());
+    let seeds = chosen_seeds().unwrap_or_else(|| (0..500).collect());
     let mut totals = audit::Totals::default();
     let failed = seeds.iter().filter(|seed| run(**seed, &mut totals).is_none()).take(10);
     assert_eq!(failed.collect::<Vec<_>>(), [&0; 0], "these seeds failed");
