@@ -134,7 +134,7 @@ impl Executor {
     /// # Errors
     /// [`ErrorKind::TurnOver`] if the input belongs in a new turn.
     pub async fn send_turn_input(&self, params: TurnInputParams) -> Result<()> {
-        self.0.steer(&params).await
+        self.0.steer(&params, Manner::Plain).await
     }
 
     /// Cancels a turn, and says whether it was running.

@@ -54,7 +54,7 @@ pub(crate) struct Request {
 pub(crate) enum Manner {
     /// With its steps in the ledger, if it has any.
     Plain,
-    /// The same, and a conflict if a start's input is in the log, or a close meets an open turn.
+    /// The same, and a conflict if a message has a turn already, or a close meets an open turn.
     Guarded,
     /// Without them. Such a close is for an earlier owner, and is not sent to the present one.
     Unrecorded,

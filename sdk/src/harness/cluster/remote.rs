@@ -99,8 +99,8 @@ impl Remote {
         result.accepted.then_some(result).ok_or_else(|| Error::busy("the turn was not accepted"))
     }
 
-    pub(crate) async fn steer(&self, params: &TurnInputParams) -> Result<()> {
-        match self.call::<m::TurnInput>(params, Manner::Plain).await {
+    pub(crate) async fn steer(&self, params: &TurnInputParams, manner: Manner) -> Result<()> {
+        match self.call::<m::TurnInput>(params, manner).await {
             Ok(ack) if ack.accepted => Ok(()),
             Ok(_) => Err(Error::new(ErrorKind::TurnOver, "the turn did not take the input")),
             Err(error) => match error.code() {

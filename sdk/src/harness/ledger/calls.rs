@@ -20,7 +20,7 @@ pub(crate) struct Attempt<'a, M: Method> {
     pub(crate) params: &'a M::Params,
     /// No other attempt has it.
     pub(crate) id: &'a str,
-    /// If set, a start is not sent once its input is in the log, nor a close while a turn is open.
+    /// If set, a message is not sent once it has a turn, nor a close while a turn is open.
     pub(crate) is_guarded: bool,
 }
 
@@ -148,6 +148,13 @@ impl Recorded for m::TurnInput {
 
     fn before(it: &Attempt<'_, Self>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Planned<Self> {
         let input_id = &it.params.input_id;
+        // The executor would ack it as a repeat, and it would pass for an input of the wrong turn.
+        if it.is_guarded
+            && (ledger.turns().is_starting_with(input_id)
+                || draft.position_of(input_key(input_id)).is_some())
+        {
+            return Err(Error::refused(Code::CONFLICT, "the message has a turn"));
+        }
         if attach_if_owner(it.to, ledger, draft)? && ledger.unanswered_input(input_id).is_none() {
             ledger.set_unanswered_input(input_id, Some(&it.params.turn_id));
         }

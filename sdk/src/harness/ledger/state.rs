@@ -60,6 +60,9 @@ struct Rest {
     /// The executors that had this conversation before, and may still hold something for it.
     #[serde(skip_serializing_if = "is_default")]
     earlier_owners: Vec<Arc<str>>,
+    /// Whether the session may ever have come back to one of them.
+    #[serde(skip_serializing_if = "is_default")]
+    may_have_returned: bool,
     /// The owner may have forgotten the turns that started before this position.
     #[serde(skip_serializing_if = "is_default")]
     remembered_from: u64,
@@ -273,6 +276,8 @@ impl Ledger {
         let last = rest.owner.replace(to.executor_id.clone());
         let stranded = last.clone().zip(rest.abandoned_turn.take());
         push_bounded(&mut rest.stranded_turns, stranded, MAX_EARLIER_OWNERS);
+        rest.may_have_returned |= rest.earlier_owners.contains(to.executor_id)
+            || rest.earlier_owners.len() == MAX_EARLIER_OWNERS;
         rest.earlier_owners.retain(|owner| owner != to.executor_id);
         let has_refused = std::mem::replace(&mut rest.is_on_trial, true) && rest.turns.is_empty();
         push_bounded(&mut rest.earlier_owners, last.filter(|_| !has_refused), MAX_EARLIER_OWNERS);
@@ -332,9 +337,9 @@ impl Ledger {
     }
 
     /// Whether the turn is surely none of this log's, as one of a deleted session under the same id.
-    /// A close or a move forgets the starts that went unanswered, so after those it cannot tell.
+    /// It cannot tell once the owner's unanswered starts were forgotten, by a close or a move away.
     pub(crate) fn is_foreign_turn(&self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
-        let knows_all = self.rest.conversation == 0 && self.rest.earlier_owners.is_empty();
+        let knows_all = self.rest.conversation == 0 && !self.rest.may_have_returned;
         let key = self.turn_key(turn_id);
         knows_all
             && self.times().created_at().is_some()

@@ -3,15 +3,15 @@ use std::sync::{Arc, LazyLock};
 use serde_json::json;
 
 use super::calls::{Attempt, Plan, Recorded};
-use super::draft::Draft;
+use super::draft::{Answer, Draft, input_key};
 use super::entry::Received;
 use super::reports;
 use super::state::{Caller, Closure, Ledger};
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::methods::{SessionClose, TurnStart};
+use crate::protocol::methods::{SessionClose, TurnInput, TurnStart};
 use crate::protocol::types::{
     AgentTurnConfig, JsonRpcErrorCode as Code, SessionCloseParams, SessionCloseResult,
-    TurnStartParams, TurnStartResult,
+    TurnInputParams, TurnStartParams, TurnStartResult,
 };
 
 static EXECUTORS: LazyLock<[Arc<str>; 2]> = LazyLock::new(|| ["a".into(), "b".into()]);
@@ -141,6 +141,34 @@ fn no_start_is_sent_until_an_unanswered_close_is_settled() {
     session.start(on(0, 1), "u", true).unwrap();
     reports::session_ended(on(0, 1), "done", &mut session.0, &mut session.1);
     assert_eq!(session.running(), ["u"]);
+}
+
+#[test]
+fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).and(session.start(on(0, 1), "starting", false)).unwrap();
+    let log = [Answer::Position(input_key("logged"), Some(1))];
+    let refusals = ["starting", "logged", "new"].map(|input_id| {
+        let params = &TurnInputParams::new(Vec::new(), input_id, "s", "t");
+        let attempt = Attempt::<TurnInput> { to: on(0, 1), params, id: "call", is_guarded: true };
+        let plan = TurnInput::before(&attempt, &mut session.0, &mut Draft::new("s", 2, 0, &log));
+        plan.err().and_then(|error| error.code())
+    });
+    assert_eq!(refusals, [Some(Code::CONFLICT), Some(Code::CONFLICT), None]);
+}
+
+#[test]
+fn an_event_of_an_unknown_turn_is_refused_unless_its_start_may_have_been_forgotten() {
+    let mut session = Session::new();
+    session.0.note_activity(None, 1);
+    session.start(on(0, 1), "t", false).unwrap();
+    session.0.expire("a", 1, &mut session.1);
+    session.start(on(1, 1), "u", true).unwrap();
+    assert_eq!(session.say(on(1, 1), 1).unwrap_err().code(), Some(Code::SESSION_NOT_ACTIVE));
+
+    session.0.expire("b", 1, &mut session.1);
+    session.start(on(0, 2), "v", true).unwrap();
+    assert_eq!(session.say(on(0, 2), 1).unwrap(), 1);
 }
 
 #[test]

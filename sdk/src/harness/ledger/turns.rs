@@ -84,6 +84,10 @@ impl OpenTurns {
         Some((start.input.clone(), start.is_parked))
     }
 
+    pub(crate) fn is_starting_with(&self, input_id: &str) -> bool {
+        self.0.iter().filter_map(|turn| turn.start.as_ref()).any(|it| it.input.input_id == input_id)
+    }
+
     pub(crate) fn hold_the_session(&self) -> bool {
         self.0.iter().any(|turn| turn.doubt() != Some(Doubt::ExecutorLost))
     }

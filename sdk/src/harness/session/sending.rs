@@ -129,7 +129,7 @@ impl<'a> Sending<'a> {
         if let Some(turn_id) = to_steer.filter(|_| !is_repeat) {
             let params = TurnInputParams::new(input.clone(), input_id, session_id, &**turn_id);
             let owner = owner.clone()?;
-            match owner.steer(&params).await {
+            match owner.steer(&params, Manner::Guarded).await {
                 Err(error) if error.kind() == ErrorKind::TurnOver => {}
                 Err(error) if error.kind() == ErrorKind::Offline && can_move => {}
                 steered => return steered.map(|()| self.sent(turn_id, owner.id())),
