@@ -3,6 +3,7 @@
 use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
+use super::stubs::Refusal;
 use super::support::{self, Message};
 /// A call that an executor receives. As JSON it has the members `method` and `params`.
 #[derive(Clone, PartialEq)]
@@ -241,6 +242,71 @@ pub enum ToExecutor {
 }
 
 impl ToExecutor {
+    /// Reads a call from its method's name and its params as JSON text.
+    ///
+    /// # Errors
+    /// If the params do not fit the method. An unknown method is no error.
+    pub fn decode(method: &str, params: &str) -> Result<Self, Refusal> {
+        let call = match method {
+            "agent.custom_tool_result" => {
+                serde_json::from_str(params).map(Self::AgentCustomToolResult)
+            }
+            "desktop.attach" => serde_json::from_str(params).map(Self::DesktopAttach),
+            "desktop.wallpaper" => {
+                serde_json::from_str(params).map(Self::DesktopWallpaper)
+            }
+            "executor.close" => serde_json::from_str(params).map(Self::ExecutorClose),
+            "executor.drain" => serde_json::from_str(params).map(Self::ExecutorDrain),
+            "fs.mount" => serde_json::from_str(params).map(Self::FsMount),
+            "fs.unmount" => serde_json::from_str(params).map(Self::FsUnmount),
+            "interaction.response" => {
+                serde_json::from_str(params).map(Self::InteractionResponse)
+            }
+            "process.interrupt" => {
+                serde_json::from_str(params).map(Self::ProcessInterrupt)
+            }
+            "process.list" => serde_json::from_str(params).map(Self::ProcessList),
+            "process.read" => serde_json::from_str(params).map(Self::ProcessRead),
+            "process.start" => serde_json::from_str(params).map(Self::ProcessStart),
+            "process.terminate" => {
+                serde_json::from_str(params).map(Self::ProcessTerminate)
+            }
+            "process.write" => serde_json::from_str(params).map(Self::ProcessWrite),
+            "screen.control" => serde_json::from_str(params).map(Self::ScreenControl),
+            "screen.live" => serde_json::from_str(params).map(Self::ScreenLive),
+            "screen.start" => serde_json::from_str(params).map(Self::ScreenStart),
+            "screen.stop" => serde_json::from_str(params).map(Self::ScreenStop),
+            "session.assign" => serde_json::from_str(params).map(Self::SessionAssign),
+            "session.close" => serde_json::from_str(params).map(Self::SessionClose),
+            "session.compact" => serde_json::from_str(params).map(Self::SessionCompact),
+            "session.compact_cancel" => {
+                serde_json::from_str(params).map(Self::SessionCompactCancel)
+            }
+            "session.stop" => serde_json::from_str(params).map(Self::SessionStop),
+            "session_files.flush" => {
+                serde_json::from_str(params).map(Self::SessionFilesFlush)
+            }
+            "session_files.sync" => {
+                serde_json::from_str(params).map(Self::SessionFilesSync)
+            }
+            "skill.install" => serde_json::from_str(params).map(Self::SkillInstall),
+            "terminal.attach" => serde_json::from_str(params).map(Self::TerminalAttach),
+            "terminal.close" => serde_json::from_str(params).map(Self::TerminalClose),
+            "terminal.open" => serde_json::from_str(params).map(Self::TerminalOpen),
+            "tool.call" => serde_json::from_str(params).map(Self::ToolCall),
+            "tool.cancel" => serde_json::from_str(params).map(Self::ToolCancel),
+            "turn.cancel" => serde_json::from_str(params).map(Self::TurnCancel),
+            "turn.input" => serde_json::from_str(params).map(Self::TurnInput),
+            "turn.start" => serde_json::from_str(params).map(Self::TurnStart),
+            "workspace.backup" => serde_json::from_str(params).map(Self::WorkspaceBackup),
+            _ => {
+                serde_json::from_str(params)
+                    .map(|params| Self::__Unknown(method.to_owned(), params))
+            }
+        };
+        call.map_err(|error| Refusal::invalid_params(&error))
+    }
+
     /// The method's name, whether or not the contract knows it.
     #[must_use]
     pub fn method(&self) -> &str {
@@ -587,6 +653,60 @@ pub enum ToHarness {
 }
 
 impl ToHarness {
+    /// Reads a call from its method's name and its params as JSON text.
+    ///
+    /// # Errors
+    /// If the params do not fit the method. An unknown method is no error.
+    pub fn decode(method: &str, params: &str) -> Result<Self, Refusal> {
+        let call = match method {
+            "executor.capabilities.update" => {
+                serde_json::from_str(params).map(Self::ExecutorCapabilitiesUpdate)
+            }
+            "executor.close" => serde_json::from_str(params).map(Self::ExecutorClose),
+            "executor.heartbeat" => {
+                serde_json::from_str(params).map(Self::ExecutorHeartbeat)
+            }
+            "executor.register" => {
+                serde_json::from_str(params).map(Self::ExecutorRegister)
+            }
+            "executor.token.refresh" => {
+                serde_json::from_str(params).map(Self::ExecutorTokenRefresh)
+            }
+            "interaction.cancel" => {
+                serde_json::from_str(params).map(Self::InteractionCancel)
+            }
+            "interaction.request" => {
+                serde_json::from_str(params).map(Self::InteractionRequest)
+            }
+            "model_token.refresh" => {
+                serde_json::from_str(params).map(Self::ModelTokenRefresh)
+            }
+            "process.status" => serde_json::from_str(params).map(Self::ProcessStatus),
+            "session.ended" => serde_json::from_str(params).map(Self::SessionEnded),
+            "session.event" => serde_json::from_str(params).map(Self::SessionEvent),
+            "session.event_delta" => {
+                serde_json::from_str(params).map(Self::SessionEventDelta)
+            }
+            "session.history" => serde_json::from_str(params).map(Self::SessionHistory),
+            "session.ready" => serde_json::from_str(params).map(Self::SessionReady),
+            "session.status" => serde_json::from_str(params).map(Self::SessionStatus),
+            "tool.progress" => serde_json::from_str(params).map(Self::ToolProgress),
+            "tool.result" => serde_json::from_str(params).map(Self::ToolResult),
+            "tools_token.refresh" => {
+                serde_json::from_str(params).map(Self::ToolsTokenRefresh)
+            }
+            "working_log.append" => {
+                serde_json::from_str(params).map(Self::WorkingLogAppend)
+            }
+            "working_log.read" => serde_json::from_str(params).map(Self::WorkingLogRead),
+            _ => {
+                serde_json::from_str(params)
+                    .map(|params| Self::__Unknown(method.to_owned(), params))
+            }
+        };
+        call.map_err(|error| Refusal::invalid_params(&error))
+    }
+
     /// The method's name, whether or not the contract knows it.
     #[must_use]
     pub fn method(&self) -> &str {

@@ -2,6 +2,7 @@
 
 //! A marker type per method, and the table of their facts.
 use super::capability::Capability;
+use super::validation;
 mod sealed {
     pub trait Sealed {}
 }
@@ -28,6 +29,16 @@ pub trait Method: sealed::Sealed + Send + Sync + 'static {
     const NAME: &'static str = Self::INFO.name;
     /// The method's row in [`TABLE`].
     const INFO: &'static MethodInfo;
+    /// Checks the contract's bounds on the params.
+    ///
+    /// # Errors
+    /// The first member that breaks one, and the bound.
+    fn validate_params(params: &Self::Params) -> Result<(), validation::Violation>;
+    /// Checks the contract's bounds on the result.
+    ///
+    /// # Errors
+    /// The first member that breaks one, and the bound.
+    fn validate_result(result: &Self::Result) -> Result<(), validation::Violation>;
 }
 
 /// A method that is answered.
@@ -314,6 +325,12 @@ impl Method for AgentCustomToolResult {
         errors: &[-32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for AgentCustomToolResult {}
@@ -342,6 +359,12 @@ impl Method for DesktopAttach {
         errors: &[-32012, -32603, -32602, -32011],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for DesktopAttach {}
@@ -369,6 +392,12 @@ impl Method for DesktopWallpaper {
         errors: &[-32012, -32603, -32602, -32011],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for DesktopWallpaper {}
@@ -396,6 +425,13 @@ impl Method for ExecutorCapabilitiesUpdate {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorCapabilitiesUpdate {}
@@ -423,6 +459,12 @@ impl Method for ExecutorClose {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorClose {}
@@ -451,6 +493,13 @@ impl Method for ExecutorDrain {
         errors: &[-32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorDrain {}
@@ -478,6 +527,12 @@ impl Method for ExecutorHeartbeat {
         errors: &[-32603, -32602, -32003, -32000],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorHeartbeat {}
@@ -517,6 +572,13 @@ impl Method for ExecutorRegister {
         ],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorRegister {}
@@ -545,6 +607,12 @@ impl Method for ExecutorTokenRefresh {
         errors: &[-32001, -32603, -32602, -32000],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ExecutorTokenRefresh {}
@@ -574,6 +642,13 @@ impl Method for FsMount {
         errors: &[-32012, -32603, -32602, -32011],
         removed_in: Some("2.6.0-draft"),
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for FsMount {}
@@ -602,6 +677,12 @@ impl Method for FsUnmount {
         errors: &[-32012, -32603, -32602],
         removed_in: Some("2.6.0-draft"),
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for FsUnmount {}
@@ -627,6 +708,12 @@ impl Method for InteractionCancel {
         errors: &[-32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for InteractionCancel {}
@@ -654,6 +741,12 @@ impl Method for InteractionRequest {
         errors: &[-32013, -32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for InteractionRequest {}
@@ -681,6 +774,12 @@ impl Method for InteractionResponse {
         errors: &[-32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for InteractionResponse {}
@@ -709,6 +808,13 @@ impl Method for ModelTokenRefresh {
         errors: &[-32012, -32001, -32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ModelTokenRefresh {}
@@ -734,6 +840,13 @@ impl Method for ProcessInterrupt {
         errors: &[-32603, -32602, -32002, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessInterrupt {}
@@ -761,6 +874,12 @@ impl Method for ProcessList {
         errors: &[-32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessList {}
@@ -786,6 +905,13 @@ impl Method for ProcessRead {
         errors: &[-32009, -32603, -32602, -32002, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessRead {}
@@ -814,6 +940,13 @@ impl Method for ProcessStart {
         errors: &[-32012, -32013, -32603, -32602, -32011, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessStart {}
@@ -841,6 +974,12 @@ impl Method for ProcessStatus {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessStatus {}
@@ -866,6 +1005,13 @@ impl Method for ProcessTerminate {
         errors: &[-32603, -32602, -32002, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessTerminate {}
@@ -893,6 +1039,12 @@ impl Method for ProcessWrite {
         errors: &[-32013, -32603, -32602, -32002, -32006, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ProcessWrite {}
@@ -922,6 +1074,12 @@ impl Method for ScreenControl {
         errors: &[-32012, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ScreenControl {}
@@ -950,6 +1108,13 @@ impl Method for ScreenLive {
         errors: &[-32012, -32602, -32011],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ScreenLive {}
@@ -979,6 +1144,12 @@ impl Method for ScreenStart {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ScreenStart {}
@@ -1008,6 +1179,12 @@ impl Method for ScreenStop {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ScreenStop {}
@@ -1035,6 +1212,13 @@ impl Method for SessionAssign {
         errors: &[-32009, -32001, -32603, -32602, -32003, -32002],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionAssign {}
@@ -1063,6 +1247,12 @@ impl Method for SessionClose {
         errors: &[-32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionClose {}
@@ -1092,6 +1282,14 @@ impl Method for SessionCompact {
         errors: &[-32012, -32013, -32001, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionCompact {}
@@ -1120,6 +1318,14 @@ impl Method for SessionCompactCancel {
         errors: &[-32012, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionCompactCancel {}
@@ -1147,6 +1353,12 @@ impl Method for SessionEnded {
         errors: &[-32009, -32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionEnded {}
@@ -1177,6 +1389,14 @@ impl Method for SessionEvent {
         errors: &[-32013, -32603, -32602, -32003, -32006, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionEvent {}
@@ -1204,6 +1424,13 @@ impl Method for SessionEventDelta {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionEventDelta {}
@@ -1232,6 +1459,14 @@ impl Method for SessionHistory {
         errors: &[-32013, -32001, -32603, -32602, -32002, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionHistory {}
@@ -1259,6 +1494,12 @@ impl Method for SessionReady {
         errors: &[-32603, -32602, -32003, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionReady {}
@@ -1284,6 +1525,12 @@ impl Method for SessionStatus {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionStatus {}
@@ -1311,6 +1558,13 @@ impl Method for SessionStop {
         errors: &[-32603, -32602, -32007, -32004],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionStop {}
@@ -1338,6 +1592,12 @@ impl Method for SessionFilesFlush {
         errors: &[-32012, -32603],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionFilesFlush {}
@@ -1366,6 +1626,12 @@ impl Method for SessionFilesSync {
         errors: &[-32012, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SessionFilesSync {}
@@ -1391,6 +1657,12 @@ impl Method for SkillInstall {
         errors: &[-32012, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for SkillInstall {}
@@ -1419,6 +1691,12 @@ impl Method for TerminalAttach {
         errors: &[-32012, -32013, -32603, -32602, -32002],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TerminalAttach {}
@@ -1446,6 +1724,12 @@ impl Method for TerminalClose {
         errors: &[-32012, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TerminalClose {}
@@ -1473,6 +1757,12 @@ impl Method for TerminalOpen {
         errors: &[-32012, -32013, -32603, -32602, -32011],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TerminalOpen {}
@@ -1501,6 +1791,13 @@ impl Method for ToolCall {
         errors: &[-32012, -32009, -32001, -32603, -32602, -32003, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ToolCall {}
@@ -1528,6 +1825,12 @@ impl Method for ToolCancel {
         errors: &[-32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ToolCancel {}
@@ -1553,6 +1856,12 @@ impl Method for ToolProgress {
         errors: &[],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ToolProgress {}
@@ -1580,6 +1889,13 @@ impl Method for ToolResult {
         errors: &[-32009, -32603, -32602, -32003, -32006, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ToolResult {}
@@ -1608,6 +1924,13 @@ impl Method for ToolsTokenRefresh {
         errors: &[-32012, -32001, -32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for ToolsTokenRefresh {}
@@ -1636,6 +1959,12 @@ impl Method for TurnCancel {
         errors: &[-32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TurnCancel {}
@@ -1664,6 +1993,13 @@ impl Method for TurnInput {
         errors: &[-32013, -32603, -32602, -32007],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TurnInput {}
@@ -1693,6 +2029,14 @@ impl Method for TurnStart {
         errors: &[-32012, -32013, -32009, -32001, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for TurnStart {}
@@ -1721,6 +2065,14 @@ impl Method for WorkingLogAppend {
         errors: &[-32013, -32001, -32603, -32602, -32002],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for WorkingLogAppend {}
@@ -1749,6 +2101,14 @@ impl Method for WorkingLogRead {
         errors: &[-32013, -32001, -32603, -32602, -32002],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        value.validate()?;
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for WorkingLogRead {}
@@ -1777,6 +2137,12 @@ impl Method for WorkspaceBackup {
         errors: &[-32012, -32603, -32602],
         removed_in: None,
     };
+    fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+        Ok(())
+    }
+    fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+        Ok(())
+    }
 }
 
 impl sealed::Sealed for WorkspaceBackup {}

@@ -77,6 +77,28 @@ mod support;
 )]
 #[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
 pub mod types;
+#[rustfmt::skip]
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_variables,
+    unreachable_pub,
+    non_camel_case_types,
+    deprecated
+)]
+#[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
+pub mod validation;
+#[rustfmt::skip]
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_variables,
+    unreachable_pub,
+    non_camel_case_types,
+    deprecated
+)]
+#[allow(clippy::style, clippy::complexity, clippy::pedantic, clippy::large_enum_variant)]
+pub mod views;
 #[allow(unused_imports)]
 pub use self::messages::{ToExecutor, ToHarness};
 /// The revision of the contract that these bindings come from.

@@ -87,6 +87,24 @@ impl Refusal {
     }
 }
 
+impl MethodInfo {
+    /// Checks that a connection which speaks `protocol` has this method. Nothing is known of a
+    /// protocol that is not among [`methods::PROTOCOLS`], so there every method passes.
+    ///
+    /// # Errors
+    /// -32601.
+    pub fn check_version(&self, protocol: &str) -> Result<(), Refusal> {
+        if self.exists_in(protocol) || !methods::PROTOCOLS.contains(&protocol) {
+            return Ok(());
+        }
+        Err(Refusal {
+            code: -32601,
+            message: format!("{protocol} has no {}", self.name),
+            capability: None,
+        })
+    }
+}
+
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} ({})", self.message, self.code)
@@ -127,6 +145,24 @@ fn encode<M: Method>(result: &M::Result) -> Result<Option<String>, Refusal> {
                     message: error.to_string(),
                     capability: None,
                 })
+        }
+    }
+}
+
+impl MethodInfo {
+    /// Checks that an executor which has declared `declared` takes part in this method.
+    ///
+    /// # Errors
+    /// -32012, with the capability that is missing.
+    pub fn check_capability(
+        &self,
+        declared: &super::types::Capabilities,
+    ) -> Result<(), Refusal> {
+        match self.capability {
+            Some(needed) if !needed.is_granted_by(declared) => {
+                Err(Refusal::undeclared(needed))
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A marker type per method, and the table of their facts.
 
 use super::capability::Capability;
+use super::validation;
 
 mod sealed {
     pub trait Sealed {}
@@ -16,6 +17,18 @@ pub trait Method: sealed::Sealed + Send + Sync + 'static {
     const NAME: &'static str = Self::INFO.name;
     /// The method's row in [`TABLE`].
     const INFO: &'static MethodInfo;
+
+    /// Checks the contract's bounds on the params.
+    ///
+    /// # Errors
+    /// The first member that breaks one, and the bound.
+    fn validate_params(params: &Self::Params) -> Result<(), validation::Violation>;
+
+    /// Checks the contract's bounds on the result.
+    ///
+    /// # Errors
+    /// The first member that breaks one, and the bound.
+    fn validate_result(result: &Self::Result) -> Result<(), validation::Violation>;
 }
 
 /// A method that is answered.

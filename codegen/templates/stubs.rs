@@ -71,6 +71,20 @@ impl Refusal {
     }
 }
 
+impl MethodInfo {
+    /// Checks that a connection which speaks `protocol` has this method. Nothing is known of a
+    /// protocol that is not among [`methods::PROTOCOLS`], so there every method passes.
+    ///
+    /// # Errors
+    /// -32601.
+    pub fn check_version(&self, protocol: &str) -> Result<(), Refusal> {
+        if self.exists_in(protocol) || !methods::PROTOCOLS.contains(&protocol) {
+            return Ok(());
+        }
+        Err(Refusal { code: -32601, message: format!("{protocol} has no {}", self.name), capability: None })
+    }
+}
+
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} ({})", self.message, self.code)

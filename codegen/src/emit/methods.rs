@@ -4,10 +4,11 @@ use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 
 use super::docs::Docs;
-use super::ident;
 use super::shapes::rust_type;
+use super::validation::Validator;
+use super::{ident, optional};
 use crate::capabilities;
-use crate::model::{CAPABILITIES, Contract, Deprecation, Direction, Method};
+use crate::model::{CAPABILITIES, Contract, Deprecation, Direction, Form, Method, Shape};
 
 pub(super) fn docs(name: &str, method: &Method) -> Docs {
     let gate = method.capability.as_ref().map(|path| format!(", with the capability `{path}`"));
@@ -21,10 +22,6 @@ pub(super) fn result_types(contract: &Contract) -> Vec<TokenStream> {
     contract.methods.values().map(|it| it.result.as_ref().map_or(quote!(()), rust_type)).collect()
 }
 
-fn optional(value: Option<TokenStream>) -> TokenStream {
-    value.map_or(quote!(None), |value| quote!(Some(#value)))
-}
-
 fn removed_in(deprecation: &Option<Deprecation>) -> TokenStream {
     match deprecation {
         Some(Deprecation::RemovedIn(revision)) => quote!(Some(#revision)),
@@ -32,7 +29,13 @@ fn removed_in(deprecation: &Option<Deprecation>) -> TokenStream {
     }
 }
 
-fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream) -> TokenStream {
+fn marker(
+    contract: &Contract,
+    name: &str,
+    method: &Method,
+    result: &TokenStream,
+    validator: &Validator<'_>,
+) -> TokenStream {
     let (this, params, docs) = (ident(&method.rust), ident(&method.params), docs(name, method));
     let direction = ident(&format!("{:?}", method.direction));
     let kind = if method.result.is_some() { quote!(Request) } else { quote!(Notification) };
@@ -43,6 +46,8 @@ fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream
     let errors = (method.errors.iter().filter_map(|name| contract.errors.get(name)))
         .map(|error| Literal::i64_unsuffixed(error.code));
     let removed_in = removed_in(&method.deprecated);
+    let params_checks = validator.shape_checks(&Shape::plain(Form::Named(method.params.clone())));
+    let result_checks = method.result.as_ref().map(|shape| validator.shape_checks(shape));
     let servers = [
         (Direction::ToExecutor, quote!(ExecutorServes)),
         (Direction::ToHarness, quote!(HarnessServes)),
@@ -69,6 +74,16 @@ fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream
                 errors: &[#(#errors),*],
                 removed_in: #removed_in,
             };
+
+            fn validate_params(value: &Self::Params) -> Result<(), validation::Violation> {
+                #params_checks
+                Ok(())
+            }
+
+            fn validate_result(value: &Self::Result) -> Result<(), validation::Violation> {
+                #result_checks
+                Ok(())
+            }
         }
 
         impl sealed::Sealed for #this {}
@@ -77,12 +92,16 @@ fn marker(contract: &Contract, name: &str, method: &Method, result: &TokenStream
     }
 }
 
-pub(super) fn markers(contract: &Contract, results: &[TokenStream]) -> TokenStream {
+pub(super) fn markers(
+    contract: &Contract,
+    results: &[TokenStream],
+    validator: &Validator<'_>,
+) -> TokenStream {
     let markers = contract
         .methods
         .iter()
         .zip(results)
-        .map(|((name, method), result)| marker(contract, name, method, result));
+        .map(|((name, method), result)| marker(contract, name, method, result, validator));
     let names = contract.methods.values().map(|method| ident(&method.rust));
     let protocols = contract.protocols().into_iter().map(|protocol| &protocol.name);
     let errors = contract.errors.iter().map(|(name, error)| {
@@ -131,6 +150,18 @@ pub(super) fn message_enum(contract: &Contract, way: Direction) -> TokenStream {
         }
 
         impl #this {
+            /// Reads a call from its method's name and its params as JSON text.
+            ///
+            /// # Errors
+            /// If the params do not fit the method. An unknown method is no error.
+            pub fn decode(method: &str, params: &str) -> Result<Self, Refusal> {
+                let call = match method {
+                    #(#names => serde_json::from_str(params).map(Self::#variants),)*
+                    _ => serde_json::from_str(params).map(|params| Self::__Unknown(method.to_owned(), params)),
+                };
+                call.map_err(|error| Refusal::invalid_params(&error))
+            }
+
             /// The method's name, whether or not the contract knows it.
             #[must_use]
             pub fn method(&self) -> &str {

@@ -5,21 +5,25 @@ mod docs;
 mod enums;
 mod fields;
 mod methods;
+mod patterns;
 mod shapes;
 mod structs;
 mod stubs;
 mod support;
 mod tuples;
 mod unions;
+mod validation;
+mod views;
 
 use std::collections::BTreeMap;
 use std::io::Write as _;
 
 use proc_macro2::{Literal, Span, TokenStream};
-use quote::quote;
+use quote::{ToTokens, quote};
 use serde_json::Value;
 
 use self::docs::Docs;
+use self::validation::Validator;
 use crate::error::{Error, Result, printable};
 use crate::model::{Contract, Direction, Kind, TypeDef};
 use crate::output::Files;
@@ -29,6 +33,10 @@ const WAYS: [Direction; 2] = [Direction::ToExecutor, Direction::ToHarness];
 /// `name` comes from `names`, which makes identifiers only.
 fn ident(name: &str) -> syn::Ident {
     syn::Ident::new(name, Span::call_site())
+}
+
+fn optional(value: Option<impl ToTokens>) -> TokenStream {
+    value.map_or(quote!(None), |value| quote!(Some(#value)))
 }
 
 fn literal(value: &Value) -> TokenStream {
@@ -50,8 +58,10 @@ impl Bindings {
     pub(crate) fn new(contract: &Contract, digest: &str) -> Result<Self> {
         let mut files = emit(contract)?;
         files.add_digest(digest);
-        let notes =
-            contract.notes.iter().map(|(place, note)| printable(&format!("{place}: {note}")));
+        let of_the_model = contract.notes.iter().map(|(place, note)| (place, note.as_str()));
+        let notes = of_the_model
+            .chain(validation::notes(contract))
+            .map(|(place, note)| printable(&format!("{place}: {note}")));
         Ok(Self { files, notes: notes.collect() })
     }
 
@@ -64,9 +74,12 @@ impl Bindings {
 
 fn emit(contract: &Contract) -> Result<Files> {
     let mut files = Files::default();
+    let validator = Validator::new(contract);
     let mut modules = BTreeMap::<&str, TokenStream>::new();
     for (name, def) in &contract.types {
-        modules.entry(&def.module).or_default().extend(type_def(contract, name, def));
+        let module = modules.entry(&def.module).or_default();
+        module.extend(type_def(contract, name, def));
+        module.extend(validator.method(name, def));
     }
     let names: Vec<_> = modules.keys().map(|name| ident(name)).collect();
     let index = quote! {
@@ -76,7 +89,7 @@ fn emit(contract: &Contract) -> Result<Files> {
     };
     files.add_rust("types/mod.rs", &pretty(index)?);
     for (name, items) in modules {
-        let module = quote!(use super::super::{support, types}; #items);
+        let module = quote!(use super::super::{support, types, validation}; #items);
         files.add_rust(&format!("types/{name}.rs"), &pretty(module)?);
     }
 
@@ -91,9 +104,12 @@ fn emit(contract: &Contract) -> Result<Files> {
         use std::fmt;
         use serde::{Deserialize, Deserializer, Serialize, Serializer};
         use serde_json::Value;
+
+        use super::stubs::Refusal;
         use super::support::{self, Message};
         #(#messages)*
     };
+    let gate = stubs::capability_gate(contract);
     let ends = WAYS.map(|way| stubs::end(contract, &results, way));
     for (path, template, items) in [
         ("mod.rs", "", root(contract, cases.is_some())),
@@ -102,14 +118,16 @@ fn emit(contract: &Contract) -> Result<Files> {
         (
             "methods.rs",
             include_str!("../../templates/methods.rs"),
-            methods::markers(contract, &results),
+            methods::markers(contract, &results, &validator),
         ),
         (
             "capability.rs",
             include_str!("../../templates/capability.rs"),
             methods::descriptor(contract),
         ),
-        ("stubs.rs", include_str!("../../templates/stubs.rs"), quote!(#(#ends)*)),
+        ("stubs.rs", include_str!("../../templates/stubs.rs"), quote!(#gate #(#ends)*)),
+        ("validation.rs", include_str!("../../templates/validation.rs"), quote!()),
+        ("views.rs", "", views::module(contract)),
     ] {
         let template: TokenStream = template.replace('\r', "").parse().map_err(not_rust)?;
         files.add_rust(path, &pretty(quote!(#template #items))?);
@@ -135,6 +153,8 @@ fn root(contract: &Contract, has_cases: bool) -> TokenStream {
         #lints pub mod stubs;
         #lints mod support;
         #lints pub mod types;
+        #lints pub mod validation;
+        #lints pub mod views;
 
         #[allow(unused_imports)]
         pub use self::messages::{ToExecutor, ToHarness};

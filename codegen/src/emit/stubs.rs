@@ -5,8 +5,30 @@ use quote::{format_ident, quote};
 
 use super::docs::Docs;
 use super::{ident, methods};
-use crate::model::{Contract, Direction};
+use crate::model::{CAPABILITIES, Contract, Direction};
 use crate::names;
+
+/// Nothing, if the contract has no capabilities.
+pub(super) fn capability_gate(contract: &Contract) -> TokenStream {
+    if !contract.types.contains_key(CAPABILITIES) {
+        return quote!();
+    }
+    let capabilities = ident(CAPABILITIES);
+    quote! {
+        impl MethodInfo {
+            /// Checks that an executor which has declared `declared` takes part in this method.
+            ///
+            /// # Errors
+            /// -32012, with the capability that is missing.
+            pub fn check_capability(&self, declared: &super::types::#capabilities) -> Result<(), Refusal> {
+                match self.capability {
+                    Some(needed) if !needed.is_granted_by(declared) => Err(Refusal::undeclared(needed)),
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+}
 
 pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) -> TokenStream {
     let (end, an_end) = match way {
