@@ -135,6 +135,20 @@ impl Error {
         Self::refused(Code::PAYLOAD_TOO_LARGE, message).with_kind(ErrorKind::TooLarge)
     }
 
+    /// Sets `data.reason` of a protocol error.
+    pub(crate) fn with_reason(mut self, reason: &str) -> Self {
+        if let Some(error) = &mut Arc::make_mut(&mut self.0).rpc {
+            error.data.get_or_insert_with(|| JsonRpcErrorData::new().into()).reason =
+                Some(reason.into());
+        }
+        self
+    }
+
+    pub(crate) fn has_reason(&self, reason: &str) -> bool {
+        let data = self.rpc_error().and_then(|error| error.data.as_ref());
+        data.and_then(|data| data.reason.as_deref()) == Some(reason)
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
         self

@@ -13,6 +13,10 @@ pub(crate) const OVERTAKES: &str = "overtakes_events";
 pub(crate) const EVICTED: &str = "evicted";
 pub(crate) const LEASE_EXPIRED: &str = "lease_expired";
 
+/// The results that the sdk gives a call which has none of its own.
+pub(crate) const NEVER_RAN: &str = "The call was not allowed, and never ran.";
+pub(crate) const OUTCOME_UNKNOWN: &str = "The call was interrupted, and its outcome is unknown.";
+
 /// How our harness begins the `SessionEventResult` of an event that is stored.
 pub(crate) const ACK_OPENING: &str = r#"{"accepted":true,"acked_sequence":"#;
 

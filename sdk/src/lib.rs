@@ -45,6 +45,7 @@ pub mod executor;
 pub mod harness;
 mod json;
 mod link;
+mod reasons;
 mod rpc;
 #[cfg(feature = "sqlite")]
 mod sqlite;

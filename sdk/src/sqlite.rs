@@ -121,6 +121,17 @@ pub(crate) async fn commit_script(
     written.map(drop)
 }
 
+/// Moves the journal into the file and empties it, since it has the pages as they were.
+pub(crate) async fn empty_journal(connection: &mut SqliteConnection) -> sqlx::Result<()> {
+    let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
+    // SQLite reports a reader in the way as a row, and not as an error.
+    let was_busy: bool = checkpoint.fetch_one(connection).await?;
+    if was_busy {
+        return Err(std::io::Error::other("a reader keeps the journal from being emptied").into());
+    }
+    Ok(())
+}
+
 fn explain(error: sqlx::Error) -> Box<dyn std::error::Error + Send + Sync> {
     let code = error.as_database_error().and_then(|error| error.code()?.parse::<i32>().ok());
     match code.map(|extended| extended & 0xff) {

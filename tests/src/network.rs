@@ -20,6 +20,8 @@ struct State {
     relays: Vec<AbortHandle>,
     /// Connections numbered below this swallow what is sent on them.
     silent_below: usize,
+    /// Likewise, but only what the executor sends.
+    mute_below: usize,
     connections: usize,
 }
 
@@ -37,10 +39,10 @@ impl Network {
         self.0.lock().unwrap().time_per_byte = Duration::from_secs(1) / rate;
     }
 
-    /// Whether the latest connection swallows what is sent on it.
+    /// Whether the latest connection swallows any of what is sent on it.
     pub fn is_silent(&self) -> bool {
         let state = self.0.lock().unwrap();
-        state.silent_below == state.connections
+        state.mute_below == state.connections
     }
 
     pub fn connections(&self) -> usize {
@@ -55,6 +57,13 @@ impl Network {
     pub fn go_silent(&self) {
         let state = &mut *self.0.lock().unwrap();
         state.silent_below = state.connections;
+        state.mute_below = state.connections;
+    }
+
+    /// The present connections still reach the executor, and lose all that it sends back.
+    pub fn lose_receipts(&self) {
+        let state = &mut *self.0.lock().unwrap();
+        state.mute_below = state.connections;
     }
 
     pub fn link(&self) -> Link {
@@ -71,8 +80,8 @@ impl Network {
         let relay = tokio::spawn(async move {
             let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
             tokio::join!(
-                network.carry(number, from_near, to_far),
-                network.carry(number, from_far, to_near)
+                network.carry(|state| number < state.mute_below, from_near, to_far),
+                network.carry(|state| number < state.silent_below, from_far, to_near)
             );
         });
         state.connections += 1;
@@ -82,12 +91,12 @@ impl Network {
 
     async fn carry(
         &self,
-        number: usize,
+        swallows: impl Fn(&State) -> bool,
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) {
         let mut bytes = Vec::with_capacity(4096);
-        let is_silent = || number < self.0.lock().unwrap().silent_below;
+        let is_silent = || swallows(&self.0.lock().unwrap());
         while from.read_buf(&mut bytes).await.is_ok_and(|count| count > 0) {
             let latency = {
                 let state = self.0.lock().unwrap();

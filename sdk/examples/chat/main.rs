@@ -1,6 +1,8 @@
 //! A harness in the terminal, for talking to any executor.
 
 mod screen;
+#[path = "../shared/stop.rs"]
+mod stop;
 mod user;
 
 use std::error::Error;
@@ -75,6 +77,7 @@ async fn chat(options: Options) -> Result<(), Box<dyn Error>> {
     let url = harness.listen(&options.listen).await?;
     let executor = harness.executor(EXECUTOR_ID);
     let session = executor.session(&options.session);
+    let mut terminated = Box::pin(stop::terminated()?);
     let history = session.pending().await?.next_position;
     let mut screen = Screen::new(std::io::stdout(), history, std::io::stdin().is_terminal());
     screen.note(&format!(
@@ -87,6 +90,7 @@ async fn chat(options: Options) -> Result<(), Box<dyn Error>> {
     loop {
         tokio::select! {
             biased;
+            () = &mut terminated => break,
             _ = &mut interrupt => {
                 interrupt = Box::pin(tokio::signal::ctrl_c());
                 if !session.cancel().await.unwrap_or(false) {

@@ -5,6 +5,9 @@ mod files;
 #[path = "../shared/folder.rs"]
 mod folder;
 mod search;
+#[path = "../shared/stop.rs"]
+mod stop;
+
 #[cfg(test)]
 mod tests;
 
@@ -59,7 +62,7 @@ async fn run(Options { dir }: Options) -> Result<(), Box<dyn std::error::Error>>
     let folder = Folder::open(&dir).map_err(|error| format!("{}: {error}", dir.display()))?;
     let client = Client::from_env()?
         .offer([ProtocolVersion::BmaExecutorV11, ProtocolVersion::BmaExecutorV1]);
-    with_file_tools(client, folder).run_until(tokio::signal::ctrl_c()).await?;
+    with_file_tools(client, folder).run_until(stop::requested()?).await?;
     Ok(())
 }
 

@@ -6,6 +6,8 @@ mod conversation;
 #[path = "../shared/folder.rs"]
 mod folder;
 mod model;
+#[path = "../shared/stop.rs"]
+mod stop;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -43,7 +45,7 @@ async fn serve(options: Options) -> Result<(), Box<dyn std::error::Error>> {
     let client = Client::from_env()?.serve_agent(agent, capability);
     eprintln!("Serving. Ctrl-C stops.");
     let left =
-        client.shutdown_grace(std::time::Duration::ZERO).run_until(tokio::signal::ctrl_c()).await?;
+        client.shutdown_grace(std::time::Duration::ZERO).run_until(stop::requested()?).await?;
     if left.unacked_events > 0 {
         eprintln!("{} events did not reach the harness", left.unacked_events);
     }

@@ -4,15 +4,17 @@
 #[cfg(feature = "tools")]
 mod bash;
 mod script;
+#[path = "../shared/stop.rs"]
+mod stop;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::Client;
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentModel, InteractionKind, ProtocolVersion,
 };
+use bma_executor_sdk::{Error, ErrorKind, Result};
 use clap::Parser;
 
 /// An agent that runs the JSON list of steps in each turn's input.
@@ -49,6 +51,8 @@ struct Options {
 }
 
 async fn serve(options: Options) -> Result<()> {
+    let stop_requested =
+        stop::requested().map_err(|error| Error::new(ErrorKind::Invalid, error))?;
     let model = AgentModel::new("scripted").with_thinking_levels(vec!["low".into(), "high".into()]);
     let mut capability = AgentCapability::new(true)
         .with_models(vec![model])
@@ -75,7 +79,6 @@ async fn serve(options: Options) -> Result<()> {
         Some(path) => client.outbox_file(path),
         #[cfg(not(feature = "sqlite"))]
         Some(_) => {
-            use bma_executor_sdk::{Error, ErrorKind};
             return Err(Error::new(ErrorKind::Invalid, "--outbox needs --features sqlite"));
         }
     };
@@ -92,8 +95,10 @@ async fn serve(options: Options) -> Result<()> {
         .reconnect_backoff(Duration::from_millis(50), Duration::from_millis(500))
         .request_timeout(Duration::from_millis(options.timeout_ms))
         .event_window(options.event_window)
-        .run()
-        .await
+        .shutdown_grace(Duration::from_secs(1))
+        .run_until(stop_requested)
+        .await?;
+    Ok(())
 }
 
 #[tokio::main(flavor = "current_thread")]

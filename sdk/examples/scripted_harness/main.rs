@@ -6,6 +6,9 @@
 
 mod actions;
 mod platform;
+#[path = "../shared/stop.rs"]
+mod stop;
+
 #[cfg(feature = "tools")]
 mod tools;
 
@@ -120,10 +123,20 @@ async fn serve(store: impl Store, options: &Options) -> Result<(), Box<dyn Error
         builder = builder.token(token, executor_id);
     }
     let harness = builder.build()?;
+    let mut stop_requested = Box::pin(stop::requested()?);
     print(&Line::Listening(&harness.listen(&options.listen).await?));
 
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
-    while let Some(line) = lines.next_line().await? {
+    loop {
+        let line = tokio::select! {
+            line = lines.next_line() => line?,
+            () = &mut stop_requested => {
+                harness.shutdown().await;
+                // The runtime would wait for the thread that reads stdin.
+                std::process::exit(0);
+            }
+        };
+        let Some(line) = line else { break };
         tokio::spawn(serve_line(harness.clone(), line.trim_start_matches('\u{feff}').to_owned()));
     }
     harness.shutdown().await;

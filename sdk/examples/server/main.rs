@@ -2,6 +2,8 @@
 //! like on one PostgreSQL, behind any load balancer. docs/fleet.md shows it with curl.
 
 mod routes;
+#[path = "../shared/stop.rs"]
+mod stop;
 mod tokens;
 
 use std::error::Error;
@@ -38,10 +40,11 @@ async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
         .route_layer(axum::middleware::from_fn_with_state(api_token, tokens::require))
         .route("/executors", harness.axum_route()?);
 
+    let stop_requested = stop::requested()?;
     let listener = TcpListener::bind(&options.listen).await?;
     println!("listening on {}", listener.local_addr()?);
     let stop = async move {
-        let _ = tokio::signal::ctrl_c().await;
+        stop_requested.await;
         harness.shutdown().await;
     };
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));

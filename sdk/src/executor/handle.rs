@@ -60,8 +60,9 @@ impl ClientHandle {
     /// holds. The harness may get it more than once.
     ///
     /// # Errors
-    /// Those of [`Self::call`] that no retry can mend, and [`ErrorKind::OutcomeUnknown`] once the
-    /// [lease has ended](Self::lease_ended). Its cancel safety is the same.
+    /// Those of [`Self::call`] that no retry can mend, the harness's last error if it has failed the
+    /// request for a whole lease, and [`ErrorKind::OutcomeUnknown`] once the
+    /// [lease has ended](Self::lease_ended). Its cancel safety is that of [`Self::call`].
     pub async fn deliver<M: HarnessServes + Request>(
         &self,
         params: &M::Params,
@@ -103,10 +104,11 @@ impl ClientHandle {
         self.0.protocol()
     }
 
-    /// Completes once the client has been offline for a whole lease, from this call on, or has
-    /// stopped. The harness has then given up on its sessions. Cancel safe.
+    /// Completes when the lease next ends, or the client stops. A lease ends when no heartbeat has
+    /// been answered for that long, and the harness then gives up on the client's sessions. While the
+    /// client stays offline, another ends after each such time. Cancel safe.
     pub fn lease_ended(&self) -> impl Future<Output = ()> + use<> {
-        self.0.lease_ended()
+        self.0.lease().signal().cancelled_owned()
     }
 
     /// Asks once for a new model token for a running turn.

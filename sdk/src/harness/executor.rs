@@ -172,8 +172,8 @@ impl Executor {
         Ok(self.call::<m::SessionClose>(params).await?.closed)
     }
 
-    /// Asks the executor to finish its work and take no new session, for as long as this
-    /// connection lasts.
+    /// Asks the executor to finish its work and take no new session. That holds until its process
+    /// ends, through reconnects and restarts of the harness.
     ///
     /// # Errors
     /// Those of [every call](Self).

@@ -199,12 +199,24 @@ impl Harness {
         self.0.clone().axum_route()
     }
 
-    /// Stops listening, ends the subscriptions and closes every connection. Executors keep their
-    /// turns running and reconnect; assigned sessions end. A dropped call has done all that, but not waited for it.
+    /// Stops a tool session, whichever process has assigned it, and says whether there was one. If the
+    /// call is dropped, repeat it.
+    ///
+    /// # Errors
+    /// Those of [any call](Executor) to its executor.
+    #[cfg(feature = "tools")]
+    pub async fn stop_tool_session(&self, session_id: &str, reason: &str) -> Result<bool> {
+        super::tools::stopping::stop_by_id(self.0.members(), session_id, reason).await
+    }
+
+    /// Stops the tool sessions that this process has assigned, for which it waits up to 5 s. Then it
+    /// stops listening, ends the subscriptions and closes every connection. Executors keep their turns
+    /// running and reconnect. A dropped call has stopped the harness too, but not waited for any of that.
     pub async fn shutdown(&self) {
+        let stop = self.0.members().logs().tasks().stop_on_drop();
         #[cfg(feature = "tools")]
-        super::tools::session::stop_all(self.0.members());
-        self.0.members().logs().tasks().stop();
+        super::tools::stopping::stop_own(self.0.members()).await;
+        drop(stop);
         for connection in self.0.members().all() {
             connection.peer().closed().await;
         }
@@ -312,6 +324,11 @@ impl HarnessBuilder {
         let storage = Storage::new(self.store, self.settings.request_timeout);
         let members = Members::new(Logs::new(storage, self.hooks.clone()), self.settings);
         relay::start(&members);
+        #[cfg(feature = "tools")]
+        members
+            .logs()
+            .tasks()
+            .spawn(super::tools::stopping::keep_sweeping(Arc::downgrade(&members)));
         Harness(
             Server::new(members, self.gate, self.hooks, self.routes).into(),
             Placement::default(),

@@ -27,7 +27,7 @@ pub struct Stats {
 
 pub(super) async fn gather(members: &Members) -> Stats {
     let storage = members.logs().storage();
-    let open = storage.ask(|store| store.list_open(None)).await;
+    let open = storage.open_sessions(None).await;
     Stats {
         processes: members.fleet().peers().len() + 1,
         executors: members.ids().len(),

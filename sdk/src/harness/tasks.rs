@@ -7,7 +7,7 @@ use std::task::{Context, Waker};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::task::unconstrained;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -34,8 +34,8 @@ impl Tasks {
         }
     }
 
-    pub(crate) fn stop(&self) {
-        self.on_stop.cancel();
+    pub(crate) fn stop_on_drop(&self) -> DropGuard {
+        self.on_stop.clone().drop_guard()
     }
 
     pub(crate) fn stopped(&self) -> impl Future<Output = ()> + use<> {
@@ -49,7 +49,7 @@ impl Tasks {
 
 impl Drop for Tasks {
     fn drop(&mut self) {
-        self.stop();
+        self.on_stop.cancel();
     }
 }
 

@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use serde_json::value::RawValue;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::json::WriteJson;
 use crate::protocol::methods::{Kind, Method, MethodInfo, PROTOCOLS};
 use crate::protocol::types::{JsonRpcErrorCode as Code, ProtocolVersion};
-use crate::support::{Counter, decode, lock};
+use crate::support::{Counter, decode, lock, until};
 
 /// Behind this much that is unwritten, a notification that may be dropped is.
 const MAX_BACKLOG_BYTES: usize = 4 << 20;
@@ -93,6 +93,9 @@ pub(crate) struct Peer {
     loads: [Load; 2],
     queues: Mutex<Queues>,
     on_close: CancellationToken,
+    /// Held by the next answer that may be large, while it waits for the backlog to be written.
+    next_large_answer: tokio::sync::Mutex<()>,
+    on_room: Notify,
     refusals: OnceLock<Counter>,
     protocol: OnceLock<ProtocolVersion>,
 }
@@ -113,6 +116,8 @@ impl Peer {
             loads: Default::default(),
             queues,
             on_close: Default::default(),
+            next_large_answer: Default::default(),
+            on_room: Notify::new(),
             refusals: OnceLock::new(),
             protocol: OnceLock::new(),
         })
@@ -277,6 +282,10 @@ impl Peer {
         self.on_close.cancel();
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.on_close.is_cancelled()
+    }
+
     pub(crate) fn how_closed(&self) -> Option<Closed> {
         lock(&self.queues).closed.clone()
     }
@@ -290,7 +299,9 @@ impl Peer {
         if unwritten.is_empty() {
             let mut queues = lock(&self.queues);
             std::mem::swap(unwritten, &mut queues.frames);
-            queues.one_way_bytes = 0;
+            if std::mem::take(&mut queues.one_way_bytes) > MAX_BACKLOG_BYTES {
+                self.on_room.notify_waiters();
+            }
         }
     }
 
@@ -317,6 +328,11 @@ impl Peer {
         }
         let request = queues.flight.next_deadline().map(|due| (due + queues.clock_lag).into());
         request.into_iter().chain(silent_at.map(|at| at + queues.flight.time_to_drain())).min()
+    }
+
+    /// How long large frames have taken to cross, in all.
+    pub(crate) fn crossing_time(&self) -> Duration {
+        lock(&self.queues).clock_lag
     }
 
     /// Takes time that a frame spent in crossing off every request's account.
@@ -438,6 +454,15 @@ impl Reply {
             Ok(result) => self.ok(&result),
             Err(error) => self.fail(&error),
         }
+    }
+
+    /// As [`Self::send`], for an answer that may be large. A burst of those would otherwise look like
+    /// a peer that does not read.
+    pub(crate) async fn send_when_room(self, answer: Result<impl WriteJson>) {
+        let peer = self.peer.clone();
+        let _turn = peer.next_large_answer.lock().await;
+        peer.on_close.run_until_cancelled(until(&peer.on_room, || peer.has_room())).await;
+        self.send(answer);
     }
 
     /// Its place is free before the peer can hear of that.

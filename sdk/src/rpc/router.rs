@@ -59,7 +59,7 @@ impl<C: 'static> Router<C> {
         let handler = Arc::new(handler);
         let serve = decoding::<C, M>(move |context, params, reply| {
             let (handler, caller) = (handler.clone(), caller(context));
-            tokio::spawn(async move { reply.send(handler(caller, params).await) });
+            tokio::spawn(async move { reply.send_when_room(handler(caller, params).await).await });
         });
         self.routes.insert(M::NAME, Route { serve, kind: M::INFO.kind, is_users: true });
     }
@@ -77,7 +77,7 @@ impl<C: 'static> Router<C> {
             let serve = Box::new(move |context: &C, params: &str, reply: Reply| {
                 let answer = dispatch(context, name, params.to_owned());
                 let raw = |json: Option<String>| json.and_then(|it| RawValue::from_string(it).ok());
-                tokio::spawn(async move { reply.send(answer.await.map(raw)) });
+                tokio::spawn(async move { reply.send_when_room(answer.await.map(raw)).await });
             });
             self.routes.insert(name, Route { serve, kind, is_users: true });
         }
@@ -118,7 +118,11 @@ impl<C: 'static> Router<C> {
     }
 
     pub(crate) fn serves<M: Method>(&self) -> bool {
-        self.routes.contains_key(M::NAME)
+        self.has_route(M::NAME)
+    }
+
+    pub(crate) fn has_route(&self, method: &str) -> bool {
+        self.routes.contains_key(method)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

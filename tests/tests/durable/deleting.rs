@@ -1,11 +1,11 @@
-//! What a delete leaves in a SQLite file.
+//! What a delete leaves in the SQLite files of both ends.
 
 use std::path::Path;
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::Client;
 use bma_executor_sdk::harness::Harness;
-use bma_executor_sdk::harness::store::SqliteStore;
+use bma_executor_sdk::harness::store::{MemoryStore, SqliteStore};
 use bma_tests::{agent, capability};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
@@ -17,14 +17,18 @@ const SAID: usize = 40;
 
 async fn serve(path: &Path) -> Result<Harness> {
     let harness = Harness::new(SqliteStore::open(path).await?);
+    join(Client::over(harness.pair("e")));
+    Ok(harness)
+}
+
+fn join(client: Client) {
     let repeater = agent(|turn| async move {
         for number in 0..SAID {
             turn.say(turn.text().repeat(1 + number * number % 500)).await?;
         }
         Ok(())
     });
-    tokio::spawn(Client::over(harness.pair("e")).serve_agent(repeater, capability()).run());
-    Ok(harness)
+    tokio::spawn(client.serve_agent(repeater, capability()).run());
 }
 
 /// The sessions' entries share pages.
@@ -77,5 +81,45 @@ async fn a_delete_by_hand_leaves_the_store_whole() -> Result<()> {
     talk(&harness, &ids[..2]).await?;
     let log = harness.session("1").read(0, 1000).await?;
     assert!(log.len() == SAID + 4 && !serde_json::json!(log).to_string().contains("<0>"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn deleted_text_leaves_the_outbox_file_and_its_journal() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let harness = Harness::new(MemoryStore::new());
+    join(Client::over(harness.pair("e")).outbox_file(folder.path().join("outbox")));
+    harness.wait_for("e").await?;
+    let ids: Vec<_> = (10..34).map(|number| format!("secret{number}")).collect();
+    talk(&harness, &ids).await?;
+    assert!(all_bytes(folder.path()).contains("<secret"));
+    for id in &ids {
+        assert!(harness.session(id).delete().await?);
+    }
+    in_time(async {
+        while all_bytes(folder.path()).contains("<secret") {
+            tokio::task::yield_now().await;
+        }
+    })
+    .await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_delete_fails_while_a_reader_keeps_its_text_in_the_journal() -> Result<()> {
+    use sqlx::{ConnectOptions, Connection};
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("store");
+    let harness = serve(&path).await?;
+    talk(&harness, &["secret".to_owned()]).await?;
+    let mut reader =
+        sqlx::sqlite::SqliteConnectOptions::new().filename(&path).connect().await.unwrap();
+    sqlx::raw_sql("BEGIN; SELECT count(*) FROM entries").execute(&mut reader).await.unwrap();
+    let session = harness.session("secret");
+    assert_eq!(session.delete().await.unwrap_err().kind(), bma_executor_sdk::ErrorKind::Storage);
+    reader.close().await.unwrap();
+    session.delete().await?;
+    assert!(!all_bytes(folder.path()).contains("<secret>"));
     Ok(())
 }

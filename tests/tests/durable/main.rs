@@ -4,6 +4,7 @@ mod conversation;
 mod deleting;
 mod formats;
 mod kills;
+mod pooler;
 mod postgres;
 mod postgres_links;
 mod postgres_relay;
@@ -20,7 +21,7 @@ use bma_executor_sdk::protocol::types::AgentEvent;
 
 /// Turns a hang into a failure. No test depends on how long anything takes.
 async fn in_time<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(300), work).await.expect("it hangs")
+    tokio::time::timeout(Duration::from_secs(120), work).await.expect("it hangs")
 }
 
 fn message(entry: &Entry) -> Option<String> {

@@ -133,3 +133,14 @@ async fn converse(database: &str) {
         json!({"sessions": [], "next": null})
     );
 }
+
+#[tokio::test]
+async fn sigterm_stops_it_in_good_order() {
+    let Some(postgres) = Postgres::start("the server's stop") else { return };
+    let mut server = Copy::start(&postgres.url()).await;
+    let pid = server.child.id().unwrap().to_string();
+    assert!(
+        Command::new("sh").args(["-c", "kill -TERM $0", &pid]).status().await.unwrap().success()
+    );
+    assert!(in_time(server.child.wait()).await.unwrap().success());
+}

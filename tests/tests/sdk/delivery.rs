@@ -188,15 +188,12 @@ async fn traces_name_the_session_and_turn_and_hold_no_secret_or_text() -> Result
         Err("private failure".into())
     });
     let client = Client::direct("", "private-token").link(network.link());
-    tokio::spawn(client.serve_agent(noisy, capability().with_turn_resume(true)).run());
+    tokio::spawn(client.serve_agent(noisy, capability()).run());
     let sent = harness.wait_for("e").await?.session("s1").send("private question").await?;
     network.cut();
     sleep(seconds(5)).await;
 
     let traces = String::from_utf8(captured.0.lock().unwrap().clone()).unwrap();
-    let warnings =
-        Vec::from_iter(traces.lines().filter(|line| line.contains("is declared and not")));
-    assert!(matches!(warnings[..], [only] if only.contains("agent.turn_resume")), "{warnings:?}");
     let line = traces.lines().find(|line| line.contains("from the agent")).unwrap();
     assert!(line.contains("session_id=\"s1\"") && line.contains(&sent.turn_id), "{line}");
     assert!(traces.contains("reconnecting") && !traces.contains("private"), "{traces}");

@@ -140,11 +140,11 @@ async fn a_session_moves_to_another_executor_only_between_turns() -> Result<()> 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_drained_executor_takes_no_new_session_until_it_reconnects() -> Result<()> {
+async fn a_drained_executor_takes_no_new_session_until_its_process_ends() -> Result<()> {
     let harness = Harness::new(MemoryStore::new());
     let client = client(Client::over(harness.pair("e")));
     let handle = client.handle();
-    tokio::spawn(client.run());
+    let first = tokio::spawn(client.run());
     let executor = harness.wait_for("e").await?;
     executor.session("old").send("0").await?;
     assert_eq!(executor.drain("deploy").await?.active_sessions, ["old"]);
@@ -153,6 +153,13 @@ async fn a_drained_executor_takes_no_new_session_until_it_reconnects() -> Result
     let refused = executor.session("new").send(message.clone()).await.unwrap_err();
     assert_eq!(refused.code(), Some(JsonRpcErrorCode::EXECUTOR_BUSY));
     executor.disconnect();
+    sleep(seconds(2)).await;
+    assert!(executor.is_draining() && *handle.state().borrow() == ConnectionState::Draining);
+
+    first.abort();
+    let second = self::client(Client::over(harness.pair("e")));
+    let handle = second.handle();
+    tokio::spawn(second.run());
     sleep(seconds(2)).await;
     assert!(executor.session("new").send(message).await?.started_turn);
 
@@ -270,7 +277,8 @@ async fn an_answer_is_logged_once_and_before_its_turn_ends_though_the_store_fail
         let session = join(&harness, "e").await?.session("s");
         session.send("may I?").await?;
         sleep(seconds(1)).await;
-        session.deny(&session.pending().await?.interactions[0].interaction_id, "no").await?;
+        let id = session.pending().await?.interactions.remove(0).interaction_id;
+        while session.deny(&id, "no").await.is_err_and(|error| error.is_retryable()) {}
         sleep(seconds(5)).await;
         let log = log_of(&session).await;
         let is_answer = |entry: &&Entry| matches!(entry.record, Record::InteractionAnswered(_));

@@ -1,6 +1,7 @@
 //! The sdk through its public API. All but `transports` run on paused time and in-process links.
 
 mod connection;
+mod crossing_over;
 mod delivery;
 mod downloads;
 mod fleet;
@@ -9,6 +10,7 @@ mod history;
 mod hosting;
 mod kit;
 mod layers;
+mod lease_of_the_executor;
 mod leases;
 mod links;
 mod pool;
@@ -20,6 +22,7 @@ mod stubs;
 mod tool_chaos;
 mod tools;
 mod transports;
+mod truth;
 mod turns;
 mod versions;
 

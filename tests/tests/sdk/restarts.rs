@@ -86,7 +86,7 @@ async fn a_close_reaches_an_agent_that_has_restarted_and_one_that_was_left() -> 
     }
     fleet.kill_the_latest().await;
     assert!(!fleet.start("b").await.session("s").close("done").await?);
-    assert_eq!(fleet.reports().await, ["a runs go", "b runs go", "a closes s", "b closes s"]);
+    assert_eq!(fleet.reports().await, ["a runs go", "b runs go", "b closes s", "a closes s"]);
     Ok(())
 }
 

@@ -123,7 +123,10 @@ async fn an_executor_that_was_away_is_told_first_and_its_old_events_are_refused(
     assert_eq!((session.abandon().await?, session.delete().await?), (true, true));
 
     let mut peer = RawPeer::executor(&harness, "token-a", &["s"]).await;
-    assert_eq!(peer.expect("session.close").await["params"]["session_id"], "s");
+    let close = peer.expect("session.close").await;
+    assert_eq!(close["params"], json!({"session_id": "s", "reason": "deleted"}));
+    peer.answer(&close, json!({"closed": true})).await;
+    sleep(seconds(1)).await;
     let (executor, accepted) = (
         harness.executor("a"),
         json!({"accepted": true, "turn_id": "",

@@ -228,3 +228,51 @@ async fn routes_of_a_programs_own_are_kept_or_named_as_a_clash() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_outcome_is_unknown_is_not_sent_to_the_sessions_next_executor() -> Result<()> {
+    let (_, first, second) = two_harnesses();
+    tokio::spawn(client_of(&first).0.run());
+    tokio::spawn(Client::over(second.pair("b")).serve_tool::<Bash>(act).run());
+    let session = first.wait_for("a").await?.assign("s").await?;
+    let running = session.start(request("hang").with_id("c"))?;
+    sleep(seconds(1)).await;
+    first.shutdown().await;
+    assert_eq!(running.result().await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+
+    let session = second.executor("b").assign("s").await?;
+    let repeat = ending(&session, request("slow").with_id("c")).await;
+    assert_eq!(repeat.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(ending(&session, request("slow")).await?, "succeeded false s");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_session_is_stopped_by_any_process_at_a_shutdown_and_after_a_kill() -> Result<()> {
+    let (store, holder, assigner) = two_harnesses();
+    let (client, _, diary) = client_of(&holder);
+    tokio::spawn(client.run());
+    let executor = assigner.wait_for("a").await?;
+
+    let session = executor.assign("asked").await?;
+    sleep(seconds(300)).await;
+    assert!(holder.stop_tool_session("asked", "enough").await?);
+    assert_eq!(diary.take().await, ["asked enough"]);
+    assert!(
+        session.start(request("slow")).is_err() && !holder.stop_tool_session("asked", "").await?
+    );
+
+    let _kept = executor.assign("left").await?;
+    assigner.shutdown().await;
+    assert_eq!(diary.take().await, ["left shutdown"]);
+
+    let killed = harness_with(store.in_process(2));
+    let _kept = killed.wait_for("a").await?.assign("orphan").await?;
+    // Its stop is never sent, and its tasks end at once.
+    store.post_office().cut(2);
+    futures_util::FutureExt::now_or_never(killed.shutdown());
+    sleep(seconds(120)).await;
+    assert_eq!(diary.take().await, ["orphan orphaned"]);
+    assert_eq!(bma_executor_sdk::harness::store::Store::list_open(&store, None).await.unwrap(), []);
+    Ok(())
+}

@@ -3,21 +3,25 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use bma_executor_sdk::ErrorKind;
 use bma_executor_sdk::executor::{
     AgentError, AgentHandler, EndedTurn, HistoryItem, OpenedTurn, Turn,
 };
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::Ask;
 use bma_executor_sdk::protocol::types::TurnStartParams;
+use bma_executor_sdk::{BlockText, ErrorKind, text_content};
 use fastrand::Rng;
 use serde_json::Map;
+use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::diary::{Diary, Run};
+use crate::diary::{Act, Cause, Diary, Run};
 use crate::millis;
+
+pub const EFFECT: &str = "it ran";
 
 pub struct Talker {
     diary: Arc<Mutex<Diary>>,
+    is_frozen: watch::Receiver<bool>,
     executor: usize,
     has_file: bool,
     reads_inputs: bool,
@@ -28,14 +32,48 @@ pub struct Talker {
 }
 
 impl Talker {
-    pub fn new(diary: Arc<Mutex<Diary>>, executor: usize, has_file: bool, mut random: Rng) -> Self {
+    pub fn new(
+        diary: Arc<Mutex<Diary>>,
+        is_frozen: watch::Receiver<bool>,
+        executor: usize,
+        has_file: bool,
+        mut random: Rng,
+    ) -> Self {
         let (reads_inputs, hands_over_state) = (random.bool(), random.bool());
         let (random, running) = (Mutex::new(random), Mutex::default());
-        Self { diary, executor, has_file, reads_inputs, hands_over_state, random, running }
+        Self {
+            diary,
+            is_frozen,
+            executor,
+            has_file,
+            reads_inputs,
+            hands_over_state,
+            random,
+            running,
+        }
     }
 
     fn note<T>(&self, index: usize, change: impl FnOnce(&mut Run) -> T) -> T {
         change(&mut self.diary.lock().unwrap().runs[index])
+    }
+
+    fn act_on(&self, index: usize, cause: Cause) {
+        let time = self.diary.lock().unwrap().now();
+        self.note(index, |run| run.acts.push(Act { cause, time, next_message: run.emitted }));
+    }
+
+    /// Polls `work` only while the machine is not frozen.
+    async fn while_awake<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        let mut is_frozen = self.is_frozen.clone();
+        loop {
+            is_frozen.wait_for(|is_frozen| !is_frozen).await.unwrap();
+            tokio::select! {
+                biased;
+                _ = is_frozen.changed() => {}
+                output = &mut work => return output,
+            }
+        }
     }
 
     fn begin(&self, turn: &Turn) -> usize {
@@ -65,15 +103,25 @@ impl Talker {
             }
             1 => {
                 let call = turn.tool_call("bash", Map::new(), Ask).await?;
-                if !call.ask().await?.is_allowed() && random.bool() {
-                    call.ask().await?;
+                for _ in 0..random.u8(1..3) {
+                    if call.ask().await?.is_allowed() {
+                        self.act_on(index, Cause::Allowed(call.id().to_owned()));
+                        sleep(millis(random, 500)).await;
+                        return call.finish(text_content(EFFECT)).await;
+                    }
+                    self.act_on(index, Cause::Denied(call.id().to_owned()));
                 }
             }
-            2 => drop(turn.request_custom_tool("look", Map::new()).await?.result().await?),
+            2 => {
+                let result = turn.request_custom_tool("look", Map::new()).await?.result().await?;
+                self.act_on(index, Cause::CustomResult(result.tool_use_id));
+            }
             3 | 4 => sleep(millis(random, 1500)).await,
             5 if self.reads_inputs => {
-                let next = turn.inputs().try_next();
-                self.note(index, |run| run.answered.extend(next.map(|next| next.input_id)));
+                if let Some(next) = turn.inputs().try_next() {
+                    self.act_on(index, Cause::Input(next.input_id.clone()));
+                    self.note(index, |run| run.answered.push(next.input_id));
+                }
             }
             step => {
                 let text = format!("{index} {}", self.note(index, |run| run.emitted));
@@ -108,6 +156,7 @@ impl AgentHandler for Talker {
         let index =
             *self.running.lock().unwrap().entry(session_id).or_insert_with(|| self.begin(&turn));
         self.note(index, |run| run.answered.push(input_id.clone()));
+        self.act_on(index, Cause::Input(input_id.clone()));
         let mut random = self.random.lock().unwrap().fork();
         if random.bool() && self.note(index, |run| run.answered.len() == 1) {
             let id = |item| match item {
@@ -116,12 +165,19 @@ impl AgentHandler for Talker {
                 _ => None,
             };
             let history = turn.history().await.ok();
+            for item in history.iter().flatten() {
+                if let HistoryItem::ToolResult(result) = item {
+                    self.note(index, |run| {
+                        run.recalled_results.insert(result.call_id.clone(), result.content.text())
+                    });
+                }
+            }
             self.note(index, |run| {
                 run.history = history.map(|it| it.into_iter().filter_map(id).collect())
             });
         }
         for _ in 0..random.u8(1..10) {
-            if let Err(error) = self.act(&turn, index, &mut random).await {
+            if let Err(error) = self.while_awake(self.act(&turn, index, &mut random)).await {
                 self.note(index, |run| run.has_failed = error.kind() == ErrorKind::Storage);
                 return Err(error.into());
             }

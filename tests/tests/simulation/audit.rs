@@ -15,12 +15,12 @@ use crate::world::{EXECUTORS, LEASE};
 pub struct Totals(BTreeMap<String, usize>);
 
 impl Totals {
-    fn count(&mut self, kind: &str) {
+    pub fn count(&mut self, kind: &str) {
         *self.0.entry(kind.to_owned()).or_default() += 1;
     }
 
     pub fn covers_every_kind(&self) -> bool {
-        let kinds = "completed canceled failed late steered answered closed moved delta recalled";
+        let kinds = "completed canceled failed late steered answered closed moved delta recalled effect recalled_result";
         kinds.split(' ').all(|kind| self.0.contains_key(kind))
     }
 }
@@ -44,6 +44,9 @@ struct Audit<'a> {
     /// Each interaction, with its turn.
     asked: BTreeMap<String, String>,
     answered: BTreeSet<String>,
+    /// The turns that the harness has ended.
+    given_up: BTreeSet<String>,
+    closes: Vec<Duration>,
     owner: Option<usize>,
 }
 
@@ -54,7 +57,18 @@ pub fn check(session_id: &str, log: &[Entry], diary: &Diary, totals: &mut Totals
     assert!((0..).zip(log).all(|(position, entry)| entry.position == position));
 
     let (turns, inputs, said, asked, answered, owner) = Default::default();
-    let mut audit = Audit { session_id, diary, turns, inputs, said, asked, answered, owner };
+    let mut audit = Audit {
+        session_id,
+        diary,
+        turns,
+        inputs,
+        said,
+        asked,
+        answered,
+        given_up: BTreeSet::new(),
+        closes: Vec::new(),
+        owner,
+    };
     for (time, update) in seen {
         match update {
             Update::Stored(entry) => audit.read(entry, *time, totals),
@@ -72,9 +86,10 @@ pub fn check(session_id: &str, log: &[Entry], diary: &Diary, totals: &mut Totals
     audit.no_healthy_turn_is_failed();
     audit.no_turn_runs_twice();
     audit.each_history_is_the_log(log, totals);
+    crate::truth::check(session_id, diary, totals);
 }
 
-fn numbers(message: &str) -> (usize, usize) {
+pub fn numbers(message: &str) -> (usize, usize) {
     let (run, number) = message.split_once(' ').unwrap();
     (run.parse().unwrap(), number.parse().unwrap())
 }
@@ -124,6 +139,9 @@ impl Audit<'_> {
             Record::Event(stored) => {
                 let turn = self.turns.get_mut(&stored.turn_id).filter(|turn| turn.ended.is_none());
                 let turn = turn.unwrap_or_else(|| panic!("outside its turn: {entry:?}"));
+                if stored.sequence.is_none() {
+                    self.given_up.insert(stored.turn_id.clone());
+                }
                 turn.ended = entry.turn_outcome().map(|outcome| (time, outcome.clone()));
                 entry.turn_outcome().inspect(|outcome| totals.count(outcome.as_str()));
             }
@@ -132,14 +150,15 @@ impl Audit<'_> {
             }
             Record::InteractionAnswered(answer) => {
                 assert!(self.answered.insert(answer.interaction_id.clone()), "twice: {entry:?}");
-                // Only a new connection, to another harness, can overtake an answer.
                 let turn = &self.turns[&self.asked[&answer.interaction_id]];
-                let has_reconnected = self.absences(turn.executor, turn.started, time).count() > 0;
-                assert!(turn.ended.is_none() || has_reconnected, "after its turn: {entry:?}");
+                assert!(turn.ended.is_none(), "after its turn: {entry:?}");
                 totals.count("answered");
             }
             Record::LateEvent(_) => totals.count("late"),
-            Record::SessionClosed(_) => totals.count("closed"),
+            Record::SessionClosed(_) => {
+                self.closes.push(time);
+                totals.count("closed");
+            }
             _ => {}
         }
         if let Record::Event(stored) | Record::LateEvent(stored) = &entry.record
@@ -189,8 +208,9 @@ impl Audit<'_> {
             let runs = || self.runs().map(|(_, run)| run).filter(|run| run.turn_id == *turn_id);
             let is_answered = runs().any(|run| run.answered.contains(input_id));
             let is_excused = |run: &Run| run.has_crashed || run.reported_unread.contains(input_id);
-            // A turn that is stopped at once has no run.
-            let is_excused = runs().any(is_excused) || runs().count() == 0;
+            // A turn that is stopped at once has no run, and one that is given up has all that was sent to it.
+            let is_excused =
+                runs().any(is_excused) || runs().count() == 0 || self.given_up.contains(turn_id);
             assert!(
                 is_answered || (*outcome != TurnOutcome::Completed && is_excused),
                 "{input_id} was accepted and never answered"
@@ -205,9 +225,13 @@ impl Audit<'_> {
         for (turn_id, Logged { executor, started, ended }) in &self.turns {
             let Some((ended, TurnOutcome::Failed)) = ended else { continue };
             let runs = || self.runs().map(|(_, run)| run).filter(|run| run.turn_id == *turn_id);
-            // One that crashed before its run is logged only once its file tells of it.
+            // A start in doubt is logged long after it was sent.
             let from = runs().map(|run| run.began.min(*started)).min().unwrap_or_default();
-            let had_cause = runs().any(|run| run.has_failed)
+            // A close ends a start in doubt, which has not run if it never arrived.
+            let was_closed =
+                runs().count() == 0 && self.closes.iter().any(|time| time.abs_diff(*ended) < LEASE);
+            let had_cause = was_closed
+                || runs().any(|run| run.has_failed)
                 || self.was_long_away(*executor, from, *ended)
                 || self.absences(*executor, from, *ended).any(|absence| absence.is_crash);
             assert!(had_cause, "{turn_id} was failed on a healthy executor");
@@ -215,7 +239,6 @@ impl Audit<'_> {
     }
 
     fn each_history_is_the_log(&self, log: &[Entry], totals: &mut Totals) {
-        // A turn that ran twice is in the log for its second run.
         let latest: BTreeMap<_, _> = self.runs().map(|(_, run)| (&run.turn_id, run)).collect();
         for (turn_id, run) in latest.into_iter().filter(|(id, _)| self.turns.contains_key(*id)) {
             let Some(history) = &run.history else { continue };
@@ -224,20 +247,11 @@ impl Audit<'_> {
         }
     }
 
-    /// Nobody can know of a start whose executor went before it could tell, leaving no file.
     fn no_turn_runs_twice(&self) {
-        let mut latest = BTreeMap::<&str, (usize, &Run)>::new();
-        for (index, run) in self.runs() {
-            let Some((earlier_index, earlier)) = latest.insert(&run.turn_id, (index, run)) else {
-                continue;
-            };
-            let mut between = self.absences(earlier.executor, earlier.began, run.began);
-            let is_forgotten = !earlier.has_file && between.any(|absence| absence.is_crash);
-            let is_unknown = self.said.get(&earlier_index).is_none_or(|said| *said == 0);
-            assert!(
-                is_unknown && (is_forgotten || self.may_have_been_left_behind(earlier)),
-                "ran twice: {earlier:?} and {run:?}"
-            );
+        let mut seen = BTreeMap::new();
+        for (_, run) in self.runs() {
+            let earlier = seen.insert(&run.turn_id, run);
+            assert!(earlier.is_none(), "ran twice: {earlier:?} and {run:?}");
         }
     }
 }

@@ -21,12 +21,33 @@ pub struct Run {
     pub answered: Vec<String>,
     /// The ids of the messages and calls in the history that it got, if it asked.
     pub history: Option<Vec<String>>,
+    /// The results in that history, by call.
+    pub recalled_results: BTreeMap<String, String>,
+    pub acts: Vec<Act>,
     pub reported_unread: Vec<String>,
     pub has_ended: bool,
     /// Whether its own disk failed it.
     pub has_failed: bool,
     /// Whether its process died at any time afterwards.
     pub has_crashed: bool,
+}
+
+/// Something of a user's that an agent acted on.
+#[derive(Debug)]
+pub struct Act {
+    pub cause: Cause,
+    pub time: Duration,
+    /// The number of the run's first message that follows from it.
+    pub next_message: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    Input(String),
+    /// By the call's id. The agent has run the tool's effect.
+    Allowed(String),
+    Denied(String),
+    CustomResult(String),
 }
 
 /// A time in which an executor was not in touch with a harness.

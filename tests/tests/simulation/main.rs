@@ -7,6 +7,7 @@ mod diary;
 mod doomed;
 mod people;
 mod storm;
+mod truth;
 mod world;
 
 use std::sync::Arc;

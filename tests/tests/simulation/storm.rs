@@ -27,7 +27,7 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
     let note = |what: &str| world.diary().note(format_args!("e{executor}: {what}"));
     for _ in 0..random.u8(..7) {
         sleep(millis(&mut random, 6000)).await;
-        match random.u8(..9) {
+        match random.u8(..12) {
             0 | 1 => {
                 note("cut, and led to any harness");
                 world.route(executor, random.usize(..2));
@@ -52,6 +52,23 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
                 disk.is_full.store(true, Relaxed);
                 sleep(millis(&mut random, 3000)).await;
                 disk.is_full.store(false, Relaxed);
+            }
+            6 | 7 => {
+                note("its receipts are lost");
+                machine.network.lose_receipts();
+                sleep(millis(&mut random, 3000)).await;
+                world.route(executor, random.usize(..2));
+                world.cut(executor);
+            }
+            8 => {
+                // What is on its way still reaches the sdk, and waits there for the agent.
+                note("frozen");
+                machine.is_frozen.send_replace(true);
+                machine.network.route_to(None);
+                machine.network.lose_receipts();
+                sleep(millis(&mut random, 16_000)).await;
+                machine.is_frozen.send_replace(false);
+                world.route(executor, random.usize(..2));
             }
             _ => {
                 note("killed");

@@ -10,6 +10,7 @@ use bma_executor_sdk::harness::{Executor, Harness};
 use bma_executor_sdk::{Error, ErrorKind};
 use bma_tests::{Fault, FaultyStore, Network, capability};
 use fastrand::Rng;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
@@ -33,6 +34,8 @@ pub struct Disk {
 
 pub struct Machine {
     pub network: Network,
+    /// While it is set, the agent stands still.
+    pub is_frozen: watch::Sender<bool>,
     pub disk: Option<Arc<Disk>>,
     /// The harness that its connections lead to.
     pub route: Mutex<usize>,
@@ -75,6 +78,7 @@ impl World {
         });
         let machines = [false, true, random.bool()].map(|has_file| Machine {
             network: Network::default(),
+            is_frozen: watch::Sender::new(false),
             disk: has_file.then(Arc::default),
             route: Mutex::new(0),
             process: Mutex::new(None),
@@ -124,8 +128,14 @@ impl World {
     }
 
     pub fn start_executor(&self, executor: usize, random: &mut Rng) {
-        let Machine { network, disk, process, .. } = &self.machines[executor];
-        let agent = Talker::new(self.diary.clone(), executor, disk.is_some(), random.fork());
+        let Machine { network, is_frozen, disk, process, .. } = &self.machines[executor];
+        let agent = Talker::new(
+            self.diary.clone(),
+            is_frozen.subscribe(),
+            executor,
+            disk.is_some(),
+            random.fork(),
+        );
         let mut client = Client::direct("", EXECUTORS[executor])
             .link(network.link())
             .keep_trying()

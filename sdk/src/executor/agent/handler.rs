@@ -218,6 +218,7 @@ impl<A: AgentHandler> Adapter<A> {
     async fn run(self: Arc<Self>, first: Turn, session_ref: String) -> Result<(), AgentError> {
         self.0.run_turn(first.clone()).await?;
         while first.stop_cause().is_none()
+            && first.has_lease()
             && let Some(input) = first.inputs().peek_or_close()
         {
             let turn = first.for_input(&input, &session_ref);

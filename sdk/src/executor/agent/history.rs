@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 
 use super::message::Voice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::executor::core::history::{HistoryItem, Mender, Payload};
+use crate::executor::core::history::{HistoryItem, MAX_HISTORY_BYTES, Mender, Payload};
 use crate::executor::runtime::live_turn::turn_over;
-use crate::executor::runtime::recording::MAX_HISTORY_BYTES;
+
 use crate::protocol::methods::SessionHistory;
 use crate::protocol::types::{
     JsonRpcErrorCode as Code, SessionHistoryEventType as Kind, SessionHistoryParams,
@@ -59,8 +59,12 @@ impl HistoryPages {
                 self.voice.turn().on_finish().run_until_cancelled(Box::pin(self.read(after)));
             let (events, next) = read.await.unwrap_or_else(|| Err(turn_over()))?;
             self.after = next;
-            events.into_iter().for_each(|(id, kind, payload)| self.mender.add(id, kind, payload));
-            next.is_none().then(|| self.mender.fail_open_calls());
+            for (id, kind, payload) in events {
+                self.mender.add(id, kind, payload);
+            }
+            if next.is_none() {
+                self.mender.finish();
+            }
             let items = self.mender.take_items();
             if !items.is_empty() {
                 return Ok(Some(items));

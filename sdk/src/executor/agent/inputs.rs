@@ -20,8 +20,13 @@ impl Inputs {
     }
 
     fn pop(&self, unread: &mut VecDeque<TurnInputParams>) -> Option<TurnInputParams> {
-        let (next, recording) = (unread.pop_front()?, self.0.recording());
-        recording.is_on().then(|| recording.add_input(&next.input_id, &next.input));
+        if unread.is_empty() || !self.0.has_lease() {
+            return None;
+        }
+        let next = unread.pop_front()?;
+        if self.0.recording().is_on() {
+            self.0.recording().add_input(&next.input_id, &next.input);
+        }
         Some(next)
     }
 

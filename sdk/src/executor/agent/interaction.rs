@@ -94,6 +94,7 @@ impl Interaction {
             }
             Err(error) = send(voice, &params) => return Err(error),
         };
+        turn.check_lease()?;
         answer.map_err(|_| turn.check_live().err().unwrap_or_else(turn_over))
     }
 }
@@ -111,7 +112,7 @@ async fn send(voice: &Voice, params: &InteractionRequestParams) -> Result<()> {
     let call = |peer: &Peer| {
         turn.send_interaction(&params.interaction_id, || peer.call::<InteractionRequest>(params))
     };
-    let result = client.uplink().repeat_until_answered(call).await?;
+    let result = client.uplink().insist(call).await?;
     let refused = || Error::new(ErrorKind::Refused, "the harness did not accept the interaction");
     result.is_none_or(|result| result.accepted).then_some(()).ok_or_else(refused)
 }

@@ -1,13 +1,13 @@
 //! Tool calls that the agent runs itself, and those that the application runs for it.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use tokio::sync::oneshot;
 
 use super::interaction::Interaction;
 use super::message::Voice;
 use crate::error::{ErrorKind, Result};
-use crate::events::text_content;
+use crate::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
 #[cfg(doc)]
 use crate::executor::Turn;
 use crate::executor::core::outbox::Unqueued;
@@ -28,13 +28,21 @@ struct OwedResult {
     tool_use_id: String,
     unannounced: Option<Unqueued>,
     is_settled: bool,
+    /// Whether it was asked for, and has not been allowed.
+    lacks_approval: AtomicBool,
 }
 
 impl OwedResult {
     fn new(voice: &Voice, call: &impl serde::Serialize) -> Self {
         let tool_use_id = new_id("evt");
         let unannounced = Some((tool_use_id.clone(), to_json(call)));
-        Self { voice: voice.clone(), tool_use_id, unannounced, is_settled: false }
+        Self {
+            voice: voice.clone(),
+            tool_use_id,
+            unannounced,
+            is_settled: false,
+            lacks_approval: AtomicBool::new(false),
+        }
     }
 
     async fn announce(&mut self) -> Result<()> {
@@ -57,7 +65,8 @@ impl OwedResult {
 impl Drop for OwedResult {
     fn drop(&mut self) {
         if !self.is_settled && self.unannounced.is_none() {
-            self.voice.emit_now(Some(self.event(text_content("The call was abandoned."), true)));
+            let why = if *self.lacks_approval.get_mut() { NEVER_RAN } else { OUTCOME_UNKNOWN };
+            self.voice.emit_now(Some(self.event(text_content(why), true)));
         }
     }
 }
@@ -101,14 +110,21 @@ impl ToolCall {
     ) -> Result<Approval> {
         let turn = self.result.voice.turn();
         let call_id = match self.times_asked.fetch_add(1, Ordering::Relaxed) {
-            0 => self.id().to_owned(),
+            0 => {
+                self.result.lacks_approval.store(true, Ordering::Relaxed);
+                self.id().to_owned()
+            }
             earlier => format!("{}#{earlier}", self.id()),
         };
         let request = Interaction::permission(self.id())
             .with_id(approval_id(turn.session_id(), turn.turn_id(), &call_id))
             .with_tool(&self.event.name, self.event.input.clone())
             .with_scopes(vec![InteractionScope::Once, InteractionScope::Session]);
-        adjust(request).ask(&self.result.voice).await.map(Approval)
+        let approval = Approval(adjust(request).ask(&self.result.voice).await?);
+        if approval.is_allowed() {
+            self.result.lacks_approval.store(false, Ordering::Relaxed);
+        }
+        Ok(approval)
     }
 
     /// Emits the call's result.
@@ -207,6 +223,7 @@ impl CustomToolCall {
     pub async fn result(mut self) -> Result<AgentCustomToolResultParams> {
         let answer = (&mut self.answer).await;
         self.result.is_settled = true;
+        self.result.voice.turn().check_lease()?;
         answer.map_err(|_| turn_over())
     }
 }

@@ -88,6 +88,10 @@ impl Turn {
         self.0.has_spent_its_state.swap(false, Ordering::Relaxed)
     }
 
+    pub(super) fn has_lease(&self) -> bool {
+        self.live().has_lease()
+    }
+
     fn live(&self) -> &Arc<LiveTurn> {
         self.0.voice.turn()
     }

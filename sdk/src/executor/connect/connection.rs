@@ -7,6 +7,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::dial::Dialer;
+use super::lease_clock::{DEFAULT_LEASE, Renewal};
 use super::token::{Token, Tokens};
 use super::uplink::Uplink;
 use crate::error::{ErrorKind, Result};
@@ -22,15 +23,19 @@ use crate::support::bounded;
 
 const DEFAULT_IN_FLIGHT: i64 = 8;
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(15);
-const DEFAULT_LEASE: Duration = Duration::from_secs(60);
+/// The lease counts from the last heartbeat, so frequent ones leave more of it for an outage.
+const HEARTBEATS_PER_LEASE_WHILE_BUSY: u32 = 10;
 
 /// What runs on top of the connections.
 pub(crate) trait Host: Inbound + Clone + Sync + 'static {
     fn active_sessions(&self) -> Vec<String>;
     /// With `None` once every request on the last one has its answer or its failure.
     fn set_peer(&self, peer: Option<Arc<Peer>>);
-    /// The client has been offline for a whole lease.
-    fn expire_lease(&self);
+    /// Whether a turn or an assigned session would end with the lease.
+    fn is_busy(&self) -> bool;
+
+    /// If the lease is over, closes the connection and stops all that ran under it.
+    fn enforce_lease(&self);
 }
 
 /// What it takes to connect, and stays the same from one connection to the next.
@@ -94,6 +99,22 @@ impl<H: Host> Connector<H> {
         &self.uplink
     }
 
+    pub(crate) fn is_busy(&self) -> bool {
+        self.host.is_busy()
+    }
+
+    /// Ends each lease that runs out, for as long as it is polled.
+    pub(crate) fn watch_lease(&self) -> impl Future<Output = ()> + use<H> {
+        let host = self.host.clone();
+        let uplink = self.uplink.clone();
+        async move {
+            while uplink.check_running().is_ok() {
+                host.enforce_lease();
+                uplink.lease().next_look().await;
+            }
+        }
+    }
+
     pub(crate) async fn token(&self) -> Result<Token> {
         self.dialer.in_time("getting a token", self.tokens.fetch(&self.dialer, &self.info)).await
     }
@@ -133,7 +154,10 @@ impl<H: Host> Connector<H> {
         // The harness's first request can follow at once, and must find the client online.
         let (host, uplink, registered) = (self.host.clone(), self.uplink.clone(), peer.clone());
         let protocol = protocol.clone();
+        let renewal = Renewal::sent_now(peer);
         let go_online = move |result: &ExecutorRegisterResult| {
+            host.enforce_lease();
+            uplink.lease().renew(renewal, millis_or(result.lease_ttl_ms, DEFAULT_LEASE));
             let offered = result.limits.as_ref().map(|limits| limits.max_inflight_requests);
             let in_flight = offered.filter(|limit| *limit > 0).unwrap_or(DEFAULT_IN_FLIGHT);
             // One is kept for the heartbeat.
@@ -144,26 +168,19 @@ impl<H: Host> Connector<H> {
         peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await
     }
 
-    /// Keeps the connection alive until it has closed. Gives the future that expires the lease.
+    /// Keeps the connection alive until it has closed.
     pub(crate) async fn maintain(
         &self,
         connection: &Connection,
         registration: &ExecutorRegisterResult,
-    ) -> impl Future<Output = ()> + use<H> {
-        let mut lease = millis_or(registration.lease_ttl_ms, DEFAULT_LEASE);
+    ) {
         tokio::select! {
             biased;
             () = connection.peer.closed() => {}
             () = self.refresh_tokens(connection) => {}
-            () = self.send_heartbeats(&connection.peer, registration, &mut lease) => {
+            () = self.send_heartbeats(&connection.peer, registration) => {
                 connection.peer.close(close::GOING_AWAY, "a heartbeat went unanswered");
             }
-        }
-        let (host, uplink, expiry) = (self.host.clone(), self.uplink.clone(), sleep(lease));
-        async move {
-            expiry.await;
-            uplink.expire_lease();
-            host.expire_lease();
         }
     }
 
@@ -172,27 +189,39 @@ impl<H: Host> Connector<H> {
         self.host.set_peer(None);
     }
 
-    async fn send_heartbeats(
-        &self,
-        peer: &Peer,
-        registration: &ExecutorRegisterResult,
-        lease: &mut Duration,
-    ) {
-        let mut due = Instant::now();
+    async fn send_heartbeats(&self, peer: &Arc<Peer>, registration: &ExecutorRegisterResult) {
+        let lease = self.uplink.lease();
+        let mut last = Instant::now();
         loop {
-            due = (due + heartbeat_of(registration)).max(Instant::now());
-            sleep_until(due).await;
-            let params = ExecutorHeartbeatParams::new(
-                self.host.active_sessions(),
-                &registration.connection_id,
-            );
+            self.until_heartbeat(last, heartbeat_of(registration)).await;
+            last = Instant::now();
+            let sessions = self.host.active_sessions();
+            let params = ExecutorHeartbeatParams::new(sessions, &registration.connection_id);
+            let renewal = Renewal::sent_now(peer);
             match peer.call_then::<ExecutorHeartbeat, _>(&params, Lane::Urgent, |_| ()).await {
                 Ok(result) => {
-                    *lease = millis_or(result.lease_ttl_ms, *lease);
-                    result.drain.then(|| self.uplink.drain(false));
+                    self.host.enforce_lease();
+                    lease.renew(renewal, millis_or(result.lease_ttl_ms, lease.length()));
+                    if result.drain {
+                        self.uplink.drain();
+                    }
                 }
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return,
                 Err(error) => tracing::debug!(code = ?error.code(), "a heartbeat failed"),
+            }
+        }
+    }
+
+    async fn until_heartbeat(&self, last: Instant, interval: Duration) {
+        let lease = self.uplink.lease().length();
+        let due = last + interval.min(lease / 2);
+        let step = lease / HEARTBEATS_PER_LEASE_WHILE_BUSY;
+        let mut next = last;
+        while next < due {
+            next = (next + step).min(due);
+            sleep_until(next).await;
+            if self.host.is_busy() {
+                return;
             }
         }
     }

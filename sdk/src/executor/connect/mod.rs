@@ -4,6 +4,7 @@ pub(super) mod connection;
 pub(super) mod credentials;
 pub(super) mod dial;
 pub(super) mod download;
+pub(super) mod lease_clock;
 pub(super) mod network;
 pub(super) mod supervisor;
 pub(super) mod token;

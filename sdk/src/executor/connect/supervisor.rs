@@ -1,6 +1,10 @@
 //! One connection after another: when to try again, when to give up, and how to leave.
 
-use tokio::time::{Instant, sleep};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, Connector, Host, heartbeat_of};
@@ -13,6 +17,8 @@ use crate::rpc::{Closed, close};
 use crate::support::Backoff;
 
 const REFUSALS_TO_STOP: u32 = 3;
+/// How often it tries to connect while work would end with the lease.
+const TRIES_PER_LEASE: u32 = 12;
 
 pub(crate) struct Supervisor<H> {
     connector: Connector<H>,
@@ -21,7 +27,7 @@ pub(crate) struct Supervisor<H> {
     keeps_trying: bool,
     connection: Option<Connection>,
     registration: Option<ExecutorRegisterResult>,
-    lease_timer: Option<AbortOnDropHandle<()>>,
+    _lease_watch: AbortOnDropHandle<()>,
     failures: u32,
     refusals: u32,
 }
@@ -35,16 +41,15 @@ enum Ending {
 
 impl<H: Host> Supervisor<H> {
     pub(crate) fn new(connector: Connector<H>, backoff: Backoff, keeps_trying: bool) -> Self {
-        let (connection, registration, lease_timer, failures, refusals) = Default::default();
         Self {
+            _lease_watch: AbortOnDropHandle::new(tokio::spawn(connector.watch_lease())),
             connector,
             backoff,
             keeps_trying,
-            connection,
-            registration,
-            lease_timer,
-            failures,
-            refusals,
+            connection: None,
+            registration: None,
+            failures: 0,
+            refusals: 0,
         }
     }
 
@@ -57,38 +62,59 @@ impl<H: Host> Supervisor<H> {
                 Ending::Retry(error) | Ending::Fatal(error) => return Err(error),
             };
             tracing::warn!(%error, "reconnecting");
+            let mut pause = self.backoff.delay(self.failures);
+            if self.connector.is_busy() {
+                pause = pause.min(self.urgent_pause().mul_f64(0.5 + fastrand::f64() / 2.0));
+            }
             // On top, so that clients who were all told the same time do not return as one.
-            sleep(error.retry_after() + self.backoff.delay(self.failures)).await;
+            sleep(error.retry_after() + pause).await;
             self.failures = self.failures.saturating_add(1);
         }
     }
 
-    async fn connect_once(&mut self) -> Ending {
-        let connector = &self.connector;
-        let token = match connector.token().await {
-            Ok(token) => token,
-            Err(error) if error.kind() == ErrorKind::Unauthorized => return Ending::Fatal(error),
-            Err(error) => return Ending::Retry(error),
-        };
-        let connection = match connector.dial(&token).await {
-            Ok(connection) => self.connection.insert(connection),
-            Err(error) => {
-                return match error.kind() {
-                    ErrorKind::Invalid => Ending::Fatal(error),
-                    // The next try would present the same token.
-                    ErrorKind::Unauthorized if token.lifetime().is_none() => Ending::Fatal(error),
-                    _ => Ending::Retry(error),
-                };
+    fn urgent_pause(&self) -> Duration {
+        self.connector.uplink().lease().length() / TRIES_PER_LEASE
+    }
+
+    async fn dial(&self) -> Result<Connection, Ending> {
+        let token = self.connector.token().await.map_err(|error| match error.kind() {
+            ErrorKind::Unauthorized => Ending::Fatal(error),
+            _ => Ending::Retry(error),
+        })?;
+        self.connector.dial(&token).await.map_err(|error| match error.kind() {
+            ErrorKind::Invalid => Ending::Fatal(error),
+            // The next try would present the same token.
+            ErrorKind::Unauthorized if token.lifetime().is_none() => Ending::Fatal(error),
+            _ => Ending::Retry(error),
+        })
+    }
+
+    /// One try that hangs could use up the lease, so others begin beside it. The first to end counts.
+    async fn dial_in_time(&self) -> Result<Connection, Ending> {
+        let mut tries = FuturesUnordered::new();
+        tries.push(self.dial());
+        loop {
+            match timeout(self.urgent_pause(), tries.next()).await {
+                Ok(Some(dialed)) => return dialed,
+                _ if self.connector.is_busy() => tries.push(self.dial()),
+                _ => {}
             }
+        }
+    }
+
+    async fn connect_once(&mut self) -> Ending {
+        let connection = match self.dial_in_time().await {
+            Ok(connection) => self.connection.insert(connection),
+            Err(ending) => return ending,
         };
+        let connector = &self.connector;
         let failure = match connector.register(connection, self.registration.as_ref()).await {
             Ok(registration) => {
                 tracing::info!(executor_id = ?registration.executor_id, "registered");
-                (self.keeps_trying, self.lease_timer) = (true, None);
-                let (since, registration) =
-                    (Instant::now(), self.registration.insert(registration));
-                let expiry = connector.maintain(connection, registration).await;
-                self.lease_timer = Some(AbortOnDropHandle::new(tokio::spawn(expiry)));
+                self.keeps_trying = true;
+                let since = Instant::now();
+                let registration = self.registration.insert(registration);
+                connector.maintain(connection, registration).await;
                 if since.elapsed() >= heartbeat_of(registration) {
                     (self.failures, self.refusals) = (0, 0);
                 }

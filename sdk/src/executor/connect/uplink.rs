@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::download::Downloads;
+use super::lease_clock::LeaseClock;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{ExecutorCapabilitiesUpdate, Method};
 use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams, ProtocolVersion};
@@ -37,6 +37,7 @@ pub(crate) struct Uplink {
     watchers: watch::Sender<ConnectionState>,
     /// Held while a user's closure changes the capabilities.
     updating: Mutex<()>,
+    lease: LeaseClock,
 }
 
 #[derive(Default)]
@@ -51,8 +52,7 @@ struct State {
     downloads: Option<Arc<Downloads>>,
     /// Of the latest registration.
     protocol: Option<ProtocolVersion>,
-    /// Cancelled, and replaced, once the client has been offline for a lease.
-    lease: CancellationToken,
+
     /// At the harness's word, which is good for that connection.
     is_drained: bool,
     is_shutting_down: bool,
@@ -65,7 +65,13 @@ impl Uplink {
         let state =
             Mutex::new(State { request_timeout: Duration::from_secs(30), ..State::default() });
         let watchers = watch::Sender::new(ConnectionState::Connecting);
-        Arc::new(Self { state, on_change: Notify::new(), watchers, updating: Mutex::new(()) })
+        Arc::new(Self {
+            state,
+            on_change: Notify::new(),
+            watchers,
+            updating: Mutex::new(()),
+            lease: LeaseClock::new(),
+        })
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -115,21 +121,21 @@ impl Uplink {
         lock(&self.state).protocol.clone()
     }
 
-    pub(crate) fn lease_ended(&self) -> impl Future<Output = ()> + use<> {
-        lock(&self.state).lease.clone().cancelled_owned()
+    pub(crate) fn lease(&self) -> &LeaseClock {
+        &self.lease
     }
 
-    pub(crate) fn expire_lease(&self) {
-        let state = &mut *lock(&self.state);
-        if !state.is_stopped {
-            std::mem::take(&mut state.lease).cancel();
-        }
+    /// At the harness's word.
+    pub(crate) fn drain(&self) {
+        self.change(|state| state.is_drained = true);
     }
 
-    pub(crate) fn drain(&self, is_for_good: bool) {
-        self.change(|it| {
-            *(if is_for_good { &mut it.is_shutting_down } else { &mut it.is_drained }) = true
-        });
+    pub(crate) fn begin_shutdown(&self) {
+        self.change(|state| state.is_shutting_down = true);
+    }
+
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        lock(&self.state).is_shutting_down
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -147,10 +153,8 @@ impl Uplink {
     }
 
     pub(crate) fn stop(&self) {
-        self.change(|state| {
-            state.is_stopped = true;
-            state.lease.cancel();
-        });
+        self.change(|state| state.is_stopped = true);
+        self.lease.stop();
     }
 
     pub(crate) fn check_running(&self) -> Result<()> {
@@ -220,18 +224,42 @@ impl Uplink {
         self.peer_soon().await?.call::<M>(&params).await
     }
 
+    /// As [`Self::repeat_until_answered`], however long the harness fails it. That suits what a turn waits for.
+    pub(crate) async fn insist<T, F: Future<Output = Result<T>>>(
+        &self,
+        send: impl Fn(&Peer) -> Option<F>,
+    ) -> Result<Option<T>> {
+        loop {
+            match self.repeat_until_answered(&send).await {
+                Err(error) if error.is_retryable() => {}
+                answer => return answer,
+            }
+        }
+    }
+
     /// Has `send` make a call until that is answered for good, or gives `None` once it makes none.
+    /// A harness that is there and keeps failing it is given one lease.
     pub(crate) async fn repeat_until_answered<T, F: Future<Output = Result<T>>>(
         &self,
         send: impl Fn(&Peer) -> Option<F>,
     ) -> Result<Option<T>> {
         let mut failures = 0_u32;
+        let mut failing_since = None;
         loop {
-            let Some(answer) = send(&*self.next_peer().await?) else { return Ok(None) };
-            match answer.await {
-                Err(error) if error.is_retryable() => sleep(Backoff::RETRY.delay(failures)).await,
+            let peer = self.next_peer().await?;
+            let Some(answer) = send(&peer) else { return Ok(None) };
+            let error = match answer.await {
+                Err(error) if error.is_retryable() => error,
                 answer => return answer.map(Some),
+            };
+            if peer.is_closed() {
+                failing_since = None;
+            } else if failing_since.get_or_insert_with(Instant::now).elapsed()
+                >= self.lease.length()
+            {
+                return Err(error);
             }
+            sleep(Backoff::RETRY.delay(failures)).await;
             failures = failures.saturating_add(1);
         }
     }

@@ -6,11 +6,17 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::books::listed_bytes;
 use crate::error::Error;
 use crate::protocol::types::{
     AgentInputBlock, JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams,
     TurnInputParams, TurnStartParams,
 };
+use crate::reasons;
+
+/// A registration must list the sessions in use, and the Python SDK's harness reads frames of 1 MiB.
+/// An executor whose list outgrew that could never register again.
+const MAX_LISTED_BYTES: usize = 768 << 10;
 
 /// The requests whose order matters within a session.
 #[derive(Debug)]
@@ -50,7 +56,12 @@ pub(crate) struct Facts {
     /// Whether the running turn's idle event is queued already, in place of a rejected one.
     pub(crate) is_rejected: bool,
     pub(crate) is_draining: bool,
+    pub(crate) is_shutting_down: bool,
     pub(crate) is_overdrawn: bool,
+    /// Whether its session has events to deliver.
+    pub(crate) is_unsettled: bool,
+    /// What the ids of all such sessions take in a list.
+    pub(crate) unsettled_id_bytes: usize,
     pub(crate) max_turns: Option<i64>,
 }
 
@@ -88,12 +99,14 @@ pub(crate) struct Admission<R, T> {
     busy: BTreeMap<Arc<str>, Busy<R, T>>,
     /// Those that are opening or running.
     turns: usize,
+    /// What the ids of `busy` take in a list.
+    id_bytes: usize,
     is_shut: bool,
 }
 
 impl<R, T: Clone> Admission<R, T> {
     pub(crate) fn new() -> Self {
-        Self { busy: BTreeMap::new(), turns: 0, is_shut: false }
+        Self { busy: BTreeMap::new(), turns: 0, id_bytes: 0, is_shut: false }
     }
 
     pub(crate) fn judge(&mut self, request: Request, reply: R, facts: &Facts) -> Verdict<R, T> {
@@ -107,11 +120,11 @@ impl<R, T: Clone> Admission<R, T> {
             _ => None,
         };
         match request {
-            Request::Input(_) if !facts.is_open => {
-                Verdict::Refuse(reply, Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"))
-            }
             Request::Start(_) | Request::Input(_) if facts.is_repeat => {
                 Verdict::Repeat(reply, request)
+            }
+            Request::Input(_) if !facts.is_open => {
+                Verdict::Refuse(reply, Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"))
             }
             Request::Start(params) => match self.objection(&params.session_id, facts) {
                 Some(objection) => Verdict::Refuse(reply, objection),
@@ -133,17 +146,27 @@ impl<R, T: Clone> Admission<R, T> {
     }
 
     fn objection(&self, session_id: &str, facts: &Facts) -> Option<Error> {
-        Some(if let Some(busy) = self.busy.get(session_id) {
-            let is_closing = busy.closing.is_some();
-            let why = if is_closing { "the session is closing" } else { "another turn is running" };
-            Error::refused(Code::CONFLICT, why)
+        if let Some(busy) = self.busy.get(session_id) {
+            let why = if busy.closing.is_some() {
+                "the session is closing"
+            } else {
+                "another turn is running"
+            };
+            Some(Error::refused(Code::CONFLICT, why))
+        } else if self.is_shut || facts.is_shutting_down {
+            Some(Error::busy("the executor is shutting down").with_reason(reasons::SHUTTING_DOWN))
         } else if facts.max_turns.is_some_and(|max| max > 0 && self.turns as i64 >= max) {
-            Error::busy("as many turns are running as max_sessions allows")
-        } else if self.is_shut || (facts.is_draining && !facts.is_open) {
-            Error::busy("the executor is draining")
+            Some(Error::busy("as many turns are running as max_sessions allows"))
+        } else if facts.is_draining && !facts.is_open {
+            Some(Error::busy("the executor is draining"))
+        } else if facts.is_overdrawn {
+            Some(Error::busy("too many events are unacked"))
+        } else if !facts.is_unsettled && self.id_bytes + facts.unsettled_id_bytes > MAX_LISTED_BYTES
+        {
+            Some(Error::busy("too many sessions are in use"))
         } else {
-            facts.is_overdrawn.then(|| Error::busy("too many events are unacked"))?
-        })
+            None
+        }
     }
 
     /// Gives the requests that waited, to be judged again in their order.
@@ -170,6 +193,9 @@ impl<R, T: Clone> Admission<R, T> {
 
     fn entry(&mut self, session_id: &str) -> &mut Busy<R, T> {
         let idle = || Busy { phase: Phase::Idle, closing: None, waiting: VecDeque::new() };
+        if !self.busy.contains_key(session_id) {
+            self.id_bytes += listed_bytes(session_id);
+        }
         self.busy.entry(session_id.into()).or_insert_with(idle)
     }
 
@@ -178,6 +204,7 @@ impl<R, T: Clone> Admission<R, T> {
         let waiting = std::mem::take(&mut busy.waiting);
         if matches!((&busy.phase, &busy.closing), (Phase::Idle, None)) {
             self.busy.remove(session_id);
+            self.id_bytes -= listed_bytes(session_id);
         }
         waiting
     }
@@ -224,6 +251,7 @@ impl<R, T> Busy<R, T> {
 
 pub(crate) fn takes_no_input() -> Error {
     Error::refused(Code::CONFLICT, "that turn takes no more input")
+        .with_reason(reasons::INPUT_NOT_TAKEN)
 }
 
 #[cfg(test)]

@@ -41,6 +41,11 @@ impl Stats {
     }
 }
 
+/// What a session's id takes in a JSON list.
+pub(crate) fn listed_bytes(session_id: &str) -> usize {
+    crate::json::to_json(&session_id).len() + 1
+}
+
 #[derive(Default)]
 pub(crate) struct Books {
     limits: Limits,
@@ -48,6 +53,7 @@ pub(crate) struct Books {
     stats: Stats,
     event_bytes: usize,
     held_delta_bytes: usize,
+    unsettled_id_bytes: usize,
     has_run_out: bool,
 }
 
@@ -96,6 +102,19 @@ impl Books {
     pub(crate) fn remove_event(&mut self, weight: usize, is_acked: bool) {
         self.event_bytes -= weight;
         *(if is_acked { &mut self.stats.acked } else { &mut self.stats.discarded }) += 1;
+    }
+
+    /// What the ids of the sessions with events to deliver take in a list.
+    pub(crate) fn unsettled_id_bytes(&self) -> usize {
+        self.unsettled_id_bytes
+    }
+
+    pub(crate) fn add_unsettled(&mut self, id_bytes: usize) {
+        self.unsettled_id_bytes += id_bytes;
+    }
+
+    pub(crate) fn remove_unsettled(&mut self, id_bytes: usize) {
+        self.unsettled_id_bytes -= id_bytes;
     }
 
     pub(crate) fn count_resend(&mut self, is_resend: bool) {

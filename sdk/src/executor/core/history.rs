@@ -1,18 +1,19 @@
 //! The items of an earlier conversation, and how they are mended so that a model accepts them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::events::text_content;
+use crate::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
 use crate::protocol::types::{
     AgentInputBlock, ContentBlock, ContentBlockType, SessionHistoryEventType as Kind,
 };
 
 /// One step of the conversation before a turn.
 ///
-/// Each call is followed by its result before the next message. All content is text: a block of
+/// Each call is followed by its result before the next message, so what was said while it ran comes
+/// after that. All content is text: a block of
 /// another kind is replaced by a note such as `[left out: file "cat.png"]`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -23,7 +24,8 @@ pub enum HistoryItem {
     Agent(PastMessage),
     /// A call of one of the agent's tools, the application's or an MCP server's.
     ToolCall(PastToolCall),
-    /// How a call came out. One that was never answered gets a failed result.
+    /// How a call came out. One that has no result in the log gets a failed one, which says whether it
+    /// never ran or its outcome is unknown.
     ToolResult(PastToolResult),
 }
 
@@ -78,6 +80,8 @@ pub(crate) struct Payload {
     custom_tool_use_id: Option<String>,
     mcp_tool_use_id: Option<String>,
     is_error: Option<bool>,
+    /// Our harness sets it on a call whose approval was never given.
+    never_ran: Option<bool>,
 }
 
 impl Payload {
@@ -98,64 +102,159 @@ fn as_text(blocks: Option<Vec<AgentInputBlock>>) -> Vec<ContentBlock> {
     blocks.map(|block| ContentBlock::new(ContentBlockType::Text).with_text(text(block))).collect()
 }
 
+/// Of a history that is held whole, and of what is held back while a call's result may yet come.
+pub(crate) const MAX_HISTORY_BYTES: usize = 64 << 20;
+
 /// Takes a history's events in order, across its pages.
+///
+/// A message that comes while calls are open leaves a slot for each one's result ahead of itself.
+/// Nothing behind an empty slot is given out.
 #[derive(Debug, Default)]
 pub(crate) struct Mender {
-    /// By id, each with its rank and the type of its result.
-    open_calls: BTreeMap<String, (u64, Kind)>,
-    calls: u64,
-    items: Vec<HistoryItem>,
+    /// By id.
+    open_calls: BTreeMap<String, OpenCall>,
+    /// Those of them that have no slot yet, the oldest first.
+    calls_without_slot: Vec<String>,
+    slots: VecDeque<Slot>,
+    /// How many slots have been given out.
+    first_slot: usize,
+    held_bytes: usize,
+}
+
+#[derive(Debug)]
+enum Slot {
+    Filled(HistoryItem),
+    ForResultOf(String),
+}
+
+#[derive(Debug)]
+struct OpenCall {
+    result_type: Kind,
+    never_ran: bool,
+    slot: Option<usize>,
 }
 
 impl Mender {
     /// Passes over an event of a type that no history has today.
     pub(crate) fn add(&mut self, id: String, event_type: Kind, payload: Payload) {
-        let Payload { content, name, mcp_server_name, input, .. } = payload;
-        let item = match event_type {
-            Kind::UserMessage | Kind::AgentMessage => {
-                self.fail_open_calls();
-                let by = if event_type == Kind::UserMessage {
-                    HistoryItem::User
-                } else {
-                    HistoryItem::Agent
-                };
-                by(PastMessage { id, content: as_text(content) })
+        match event_type {
+            Kind::UserMessage => {
+                self.leave_slots();
+                self.push(HistoryItem::User(PastMessage { id, content: as_text(payload.content) }));
+            }
+            Kind::AgentMessage => {
+                self.leave_slots();
+                self.push(HistoryItem::Agent(PastMessage {
+                    id,
+                    content: as_text(payload.content),
+                }));
             }
             Kind::AgentToolUse | Kind::AgentCustomToolUse | Kind::AgentMcpToolUse => {
-                let is_mcp = event_type == Kind::AgentMcpToolUse;
-                let result = if is_mcp { Kind::AgentMcpToolResult } else { Kind::AgentToolResult };
-                self.calls += 1;
-                if self.open_calls.insert(id.clone(), (self.calls, result)).is_some() {
-                    return;
-                }
-                let (name, input) = (name.unwrap_or_default(), input.unwrap_or_default());
-                HistoryItem::ToolCall(PastToolCall { id, event_type, name, mcp_server_name, input })
+                self.add_call(id, event_type, payload)
             }
             Kind::AgentToolResult | Kind::UserCustomToolResult | Kind::AgentMcpToolResult => {
                 let ids =
                     [payload.tool_use_id, payload.custom_tool_use_id, payload.mcp_tool_use_id];
-                let call_id =
-                    ids.into_iter().flatten().find(|id| self.open_calls.remove(id).is_some());
-                let Some(call_id) = call_id else { return };
-                let (content, is_error) = (as_text(content), payload.is_error == Some(true));
-                HistoryItem::ToolResult(PastToolResult { call_id, event_type, content, is_error })
+                if let Some(call_id) =
+                    ids.into_iter().flatten().find(|id| self.open_calls.contains_key(id))
+                {
+                    let content = as_text(payload.content);
+                    let is_error = payload.is_error == Some(true);
+                    self.add_result(PastToolResult { call_id, event_type, content, is_error });
+                }
             }
-            _ => return,
-        };
-        self.items.push(item);
+            _ => {}
+        }
     }
 
-    pub(crate) fn fail_open_calls(&mut self) {
-        let mut open = Vec::from_iter(std::mem::take(&mut self.open_calls));
-        open.sort_unstable_by_key(|(_, (rank, _))| *rank);
-        self.items.extend(open.into_iter().map(|(call_id, (_, event_type))| {
-            let content = text_content("The call was interrupted, and its outcome is unknown.");
-            HistoryItem::ToolResult(PastToolResult { call_id, event_type, content, is_error: true })
+    fn add_call(&mut self, id: String, event_type: Kind, payload: Payload) {
+        match self.open_calls.get(&id) {
+            Some(OpenCall { slot: None, .. }) => return,
+            // An agent that has restarted can use an id again.
+            Some(_) => self.make_up_result(&id),
+            None => {}
+        }
+        let is_mcp = event_type == Kind::AgentMcpToolUse;
+        let call = OpenCall {
+            result_type: if is_mcp { Kind::AgentMcpToolResult } else { Kind::AgentToolResult },
+            never_ran: payload.never_ran == Some(true),
+            slot: None,
+        };
+        self.open_calls.insert(id.clone(), call);
+        self.calls_without_slot.push(id.clone());
+        self.push(HistoryItem::ToolCall(PastToolCall {
+            id,
+            event_type,
+            name: payload.name.unwrap_or_default(),
+            mcp_server_name: payload.mcp_server_name,
+            input: payload.input.unwrap_or_default(),
         }));
     }
 
+    fn add_result(&mut self, result: PastToolResult) {
+        let slot = self.open_calls.remove(&result.call_id).and_then(|call| call.slot);
+        let item = HistoryItem::ToolResult(result);
+        match slot.and_then(|number| self.slots.get_mut(number - self.first_slot)) {
+            Some(slot) => {
+                self.held_bytes += item.weight();
+                *slot = Slot::Filled(item);
+            }
+            None => self.push(item),
+        }
+    }
+
+    fn make_up_result(&mut self, call_id: &str) {
+        let Some(call) = self.open_calls.get(call_id) else { return };
+        self.add_result(PastToolResult {
+            call_id: call_id.to_owned(),
+            event_type: call.result_type.clone(),
+            content: text_content(if call.never_ran { NEVER_RAN } else { OUTCOME_UNKNOWN }),
+            is_error: true,
+        });
+    }
+
+    fn push(&mut self, item: HistoryItem) {
+        self.held_bytes += item.weight();
+        self.slots.push_back(Slot::Filled(item));
+    }
+
+    fn leave_slots(&mut self) {
+        for id in std::mem::take(&mut self.calls_without_slot) {
+            if let Some(call) = self.open_calls.get_mut(&id).filter(|call| call.slot.is_none()) {
+                call.slot = Some(self.first_slot + self.slots.len());
+                self.slots.push_back(Slot::ForResultOf(id));
+            }
+        }
+    }
+
+    /// After the last event: no real result will come now.
+    pub(crate) fn finish(&mut self) {
+        self.leave_slots();
+        for id in Vec::from_iter(self.open_calls.keys().cloned()) {
+            self.make_up_result(&id);
+        }
+    }
+
+    /// The items that are ready.
     pub(crate) fn take_items(&mut self) -> Vec<HistoryItem> {
-        std::mem::take(&mut self.items)
+        let mut items = Vec::new();
+        while let Some(slot) = self.slots.pop_front() {
+            match slot {
+                Slot::Filled(item) => {
+                    self.first_slot += 1;
+                    self.held_bytes -= item.weight();
+                    items.push(item);
+                }
+                Slot::ForResultOf(id) => {
+                    self.slots.push_front(Slot::ForResultOf(id.clone()));
+                    if self.held_bytes <= MAX_HISTORY_BYTES {
+                        break;
+                    }
+                    self.make_up_result(&id);
+                }
+            }
+        }
+        items
     }
 }
 
@@ -174,25 +273,44 @@ impl HistoryItem {
 }
 
 #[test]
-fn each_call_gets_one_result_before_the_next_message_and_no_result_is_without_its_call() {
+fn each_call_gets_its_own_result_before_the_next_message_on_whichever_page_that_is() {
     use serde_json::json;
+
+    use crate::BlockText;
+
+    let said = |text| json!([{"type": "text", "text": text}]);
     let mut mender = Mender::default();
+    let mut items = Vec::new();
     for (id, kind, payload) in [
         ("b", Kind::AgentMcpToolUse, json!({})),
         ("a", Kind::AgentToolUse, json!({})),
+        ("n", Kind::AgentToolUse, json!({"never_ran": true})),
         ("c", Kind::AgentCustomToolUse, json!({})),
-        ("-", Kind::UserCustomToolResult, json!({"custom_tool_use_id": "c"})),
+        (
+            "-",
+            Kind::UserCustomToolResult,
+            json!({"custom_tool_use_id": "c", "content": said("found")}),
+        ),
         ("m", Kind::UserMessage, json!({"content": [{"type": "file", "name": "cat.png"}]})),
-        ("-", Kind::AgentToolResult, json!({"tool_use_id": "a"})),
+        ("-", Kind::AgentToolResult, json!({"tool_use_id": "a", "content": said("done")})),
+        ("-", Kind::AgentToolResult, json!({"tool_use_id": "no call"})),
         ("-", "agent.later".into(), json!({})),
     ] {
         mender.add(id.into(), kind, serde_json::from_value(payload).unwrap());
+        items.extend(mender.take_items());
     }
-    let items = mender.take_items().into_iter().map(|item| match item {
+    mender.finish();
+    items.extend(mender.take_items());
+    let lines = items.into_iter().map(|item| match item {
         HistoryItem::ToolCall(call) => call.id,
-        HistoryItem::ToolResult(it) => format!("{} {}", it.call_id, it.is_error),
-        HistoryItem::User(it) | HistoryItem::Agent(it) => crate::BlockText::text(&*it.content),
+        HistoryItem::ToolResult(result) => format!("{} {}", result.call_id, result.content.text()),
+        HistoryItem::User(message) | HistoryItem::Agent(message) => message.content.text(),
     });
-    let wanted = ["b", "a", "c", "c false", "b true", "a true", "[left out: file \"cat.png\"]"];
-    assert_eq!(Vec::from_iter(items), wanted);
+    let unknown = format!("b {OUTCOME_UNKNOWN}");
+    let never_ran = format!("n {NEVER_RAN}");
+    let file = "[left out: file \"cat.png\"]";
+    assert_eq!(
+        Vec::from_iter(lines),
+        ["b", "a", "n", "c", "c found", &unknown, "a done", &never_ran, file]
+    );
 }

@@ -44,6 +44,7 @@ pub(crate) type Changes = BTreeMap<i64, Option<String>>;
 pub(crate) struct Journal {
     changes: Changes,
     has_news: bool,
+    wants_scrub: bool,
     last_key: i64,
     /// The number of the commit that will hold `changes`, or 0 without a file.
     next_commit: u64,
@@ -52,7 +53,13 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub(crate) fn of_file(last_key: i64) -> Self {
-        Self { last_key: last_key + last_key % 2, next_commit: 1, ..Self::default() }
+        // The last process may have died between a delete and its scrub.
+        Self {
+            last_key: last_key + last_key % 2,
+            next_commit: 1,
+            wants_scrub: true,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn has_file(&self) -> bool {
@@ -70,6 +77,15 @@ impl Journal {
             self.changes.insert(key, record.and_then(|record| serde_json::to_string(&record).ok()));
             self.has_news = true;
         }
+    }
+
+    /// What is deleted by now must leave the disk after the next commit.
+    pub(crate) fn ask_for_scrub(&mut self) {
+        self.wants_scrub = true;
+    }
+
+    pub(crate) fn take_scrub(&mut self) -> bool {
+        std::mem::take(&mut self.wants_scrub)
     }
 
     /// Whether anything was set since the last call.

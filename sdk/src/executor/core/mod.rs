@@ -5,6 +5,7 @@ pub(super) mod admission;
 pub(super) mod books;
 pub(super) mod history;
 pub(super) mod journal;
+pub(super) mod lease;
 pub(super) mod outbox;
 pub(super) mod session;
 pub(super) mod sessions;

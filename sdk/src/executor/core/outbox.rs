@@ -20,6 +20,8 @@ const STRIKES_TO_REJECT: u8 = 3;
 const OVERHEAD_BYTES: usize = 160;
 /// Keeps sums in range, whatever sequence a peer names.
 const HIGHEST_SEQUENCE: i64 = 1 << 53;
+/// Beyond any log, and within what every SDK reads as a number.
+const PROBING_SEQUENCE: i64 = i32::MAX as i64 >> 1;
 
 /// An event's id and JSON.
 pub(crate) type Unqueued = (String, String);
@@ -196,6 +198,14 @@ impl Outbox {
             probing: true,
             is_proven,
             failures: 0,
+        }
+    }
+
+    /// For a session that began elsewhere. A harness without epochs would ack sequence 1 as a repeat,
+    /// so the first event goes far ahead, and the refusal of that gap names the right number.
+    pub(crate) fn ask_for_numbering(&mut self) {
+        if self.highest_sent == 0 && !self.is_proven && self.is_settled() {
+            *self = Self::restored(PROBING_SEQUENCE, false, VecDeque::new());
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
-use super::books::Books;
+use super::books::{Books, listed_bytes};
 use super::journal::Record;
 use super::outbox::{Answer, Effects, Event, Outbox, Ticket, Unqueued};
 use crate::events::failure_events;
@@ -30,6 +30,9 @@ struct PastTurn {
 #[derive(Default)]
 pub(crate) struct Session {
     id: Arc<str>,
+    id_bytes: usize,
+    /// Whether it is counted among the sessions with events to deliver.
+    is_counted: bool,
     key: i64,
     /// Whether a conversation is open.
     is_open: bool,
@@ -47,7 +50,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(id: Arc<str>, key: i64) -> Self {
-        Self { id, key, ..Self::default() }
+        Self { id_bytes: listed_bytes(&id), id, key, ..Self::default() }
     }
 
     /// Takes in its records from the file: the session's own last, as that needs the events.
@@ -158,10 +161,26 @@ impl Session {
         if is_announced {
             self.turns.drain(..).for_each(|turn| books.journal().set(turn.key, None));
             self.inputs.clear();
+            books.journal().ask_for_scrub();
         }
         let was_open = std::mem::take(&mut self.is_open);
         self.record(books);
         was_open
+    }
+
+    /// Brings the count of sessions with events to deliver up to date.
+    pub(crate) fn recount(&mut self, books: &mut Books) {
+        let is_unsettled = !self.outbox.is_settled();
+        if is_unsettled && !self.is_counted {
+            books.add_unsettled(self.id_bytes);
+        } else if !is_unsettled && self.is_counted {
+            books.remove_unsettled(self.id_bytes);
+        }
+        self.is_counted = is_unsettled;
+    }
+
+    pub(crate) fn ask_for_numbering(&mut self) {
+        self.outbox.ask_for_numbering();
     }
 
     /// Frees what it does not need while all is delivered, and says whether that is everything.
@@ -239,6 +258,10 @@ impl Session {
         if let Some(turn_id) = &effects.lost_ending {
             self.turns.iter_mut().for_each(|turn| turn.owes_ending |= turn.id == *turn_id);
             self.record_turn(turn_id, true, books);
+        }
+        // Either can be the last of a deleted session.
+        if !effects.discarded.is_empty() || (!self.is_open && !effects.stored.is_empty()) {
+            books.journal().ask_for_scrub();
         }
         let renumbered = effects.renumbered || !effects.discarded.is_empty();
         if renumbered || was_proven != self.outbox.is_proven() {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::books::Books;
+use super::books::{Books, listed_bytes};
 use super::journal::{Journal, Record};
 use super::session::Session;
 
@@ -44,6 +44,7 @@ impl Sessions {
         for id in self.oldest_first(|_| true) {
             let (session, books) = self.get_mut(&id)?;
             session.pay_endings(None, "the executor restarted in mid-turn", books);
+            session.recount(books);
             self.release_memory(&id);
         }
         Some(())
@@ -99,9 +100,9 @@ impl Sessions {
         let (mut idle, busy): (Vec<_>, Vec<_>) = others.partition(|it| it.outbox().is_settled());
         idle.sort_unstable_by_key(|session| Reverse(session.last_used()));
         in_use.extend(busy.iter().map(|session| session.id().to_string()));
-        let mut bytes: usize = in_use.iter().map(|id| id.len() + 3).sum();
+        let mut bytes: usize = in_use.iter().map(|id| listed_bytes(id)).sum();
         in_use.extend(idle.iter().map_while(|session| {
-            bytes += session.id().len() + 3;
+            bytes += listed_bytes(session.id());
             (bytes <= MAX_LIST_BYTES).then(|| session.id().to_string())
         }));
         in_use.into_iter().collect()

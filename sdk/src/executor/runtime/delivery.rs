@@ -51,9 +51,16 @@ struct State {
 /// Who waits for a commit of the journal.
 #[derive(Default)]
 pub(crate) struct Commit {
+    wants_scrub: bool,
     sessions: BTreeSet<Arc<str>>,
     /// Each with the event that is taken back if the commit fails.
     waiters: Vec<(Option<SessionAndSerial>, oneshot::Sender<Result<()>>)>,
+}
+
+impl Commit {
+    pub(crate) fn wants_scrub(&self) -> bool {
+        self.wants_scrub
+    }
 }
 
 type SessionAndSerial = (Arc<str>, i64);
@@ -101,6 +108,7 @@ impl Delivery {
         let first_before = session.outbox().first_serial();
         let result = change(session, books);
         self.send(state.peer.as_deref(), session, books);
+        session.recount(books);
         let first = session.outbox().first_serial();
         if first > first_before || first == i64::MAX {
             match state.turns.get(session_id) {
@@ -197,11 +205,15 @@ impl Delivery {
         self: &Arc<Self>,
         turn: &LiveTurn,
         result: &TurnStartResult,
+        has_past: bool,
     ) -> Result<()> {
         let (was_open, durable) = {
             let state = &mut *lock(&self.state);
             state.sessions.add_if_new(turn.session_id());
             let was_open = self.change_in(state, turn.session_id(), |session, books| {
+                if has_past {
+                    session.ask_for_numbering();
+                }
                 session.accept_turn(turn.turn_id(), to_raw_value(result).unwrap_or_default(), books)
             });
             (was_open == Some(true), state.durable(None))
@@ -383,6 +395,7 @@ impl Delivery {
         let state = &mut *lock(&self.state);
         let books = state.sessions.books();
         let is_all_acked = books.stats().unacked() == 0;
+        state.next_commit.wants_scrub = books.journal().take_scrub();
         (books.journal().begin_commit(), std::mem::take(&mut state.next_commit), is_all_acked)
     }
 

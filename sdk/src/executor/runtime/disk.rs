@@ -8,13 +8,13 @@ use sqlx::{Connection, QueryBuilder, SqliteConnection};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::core::journal::Changes;
 use crate::json::to_json;
-use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script};
+use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, empty_journal};
 
 const FORMAT: Format = Format {
     name: "outbox file",
     application_id: i32::from_be_bytes(*b"BMAo"),
     migrations: &["CREATE TABLE records (key INTEGER PRIMARY KEY, json TEXT NOT NULL) STRICT"],
-    locking: "PRAGMA locking_mode = EXCLUSIVE",
+    locking: "PRAGMA locking_mode = EXCLUSIVE; PRAGMA secure_delete = ON",
     vacuum: "PRAGMA auto_vacuum = FULL",
     checked_bytes: i64::MAX,
 };
@@ -89,6 +89,14 @@ impl Disk {
         // The file first: SQLite discards a journal that has none, but not the other way round.
         files.iter().rev().for_each(|file| drop(std::fs::remove_file(file)));
         self.write(changes).await.is_ok()
+    }
+
+    /// Has the deleted records leave the disk, and says whether that worked.
+    pub(crate) async fn scrub(&mut self) -> bool {
+        match self {
+            Self::Open(_, connection) => empty_journal(connection).await.is_ok(),
+            Self::Deleted(..) | Self::Simulated(_) => true,
+        }
     }
 
     pub(crate) async fn close(self) {

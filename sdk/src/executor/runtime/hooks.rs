@@ -77,6 +77,15 @@ pub(crate) async fn run_work(
     deadline_ms: Option<i64>,
     grace: Duration,
 ) -> (TurnOutcome, Vec<AgentEvent>) {
+    if !turn.has_lease() {
+        turn.stop(StopCause::LeaseExpired);
+    }
+    if turn.stop_cause() == Some(StopCause::LeaseExpired) {
+        return (
+            TurnOutcome::Canceled,
+            vec![idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled)],
+        );
+    }
     let mut task = spawn(work);
     let deadline = deadline_ms.filter(|millis| *millis > 0).map(i64::unsigned_abs);
     let late = sleep(bounded(Duration::from_millis(deadline.unwrap_or(0))));
@@ -94,7 +103,7 @@ pub(crate) async fn run_work(
         // Handles that it held emit their last events as they drop, ahead of the idle event.
         let _ = timeout(UNWIND_TIMEOUT, &mut task).await;
     }
-    turn.stop(StopCause::Returned);
+    turn.stop(if turn.has_lease() { StopCause::Returned } else { StopCause::LeaseExpired });
     let failed = |code: &str, message: &str| {
         (TurnOutcome::Failed, failure_events(code, message, StopReasonType::EndTurn).into())
     };

@@ -40,7 +40,7 @@ pub enum StopCause {
     Deadline,
     /// The harness rejected one of its events for good.
     EventRejected,
-    /// The client was offline for longer than its lease.
+    /// No heartbeat was answered for a whole lease, so the harness has given up on the turn.
     LeaseExpired,
     /// The client is stopping.
     Shutdown,
@@ -52,6 +52,8 @@ pub(crate) struct LiveTurn {
     session_id: Arc<str>,
     turn_id: Arc<str>,
     uplink: Arc<Uplink>,
+    /// The signal of the lease that it began under.
+    lease: CancellationToken,
     stop_cause: OnceLock<StopCause>,
     on_stop: CancellationToken,
     on_finish: CancellationToken,
@@ -84,6 +86,7 @@ impl LiveTurn {
         Arc::new(Self {
             session_id: session_id.into(),
             turn_id: turn_id.into(),
+            lease: uplink.lease().signal(),
             uplink,
             stop_cause: OnceLock::new(),
             on_stop: CancellationToken::new(),
@@ -129,6 +132,16 @@ impl LiveTurn {
 
     pub(crate) fn check_live(&self) -> Result<()> {
         lock(&self.waits).end.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn has_lease(&self) -> bool {
+        self.uplink.lease().holds(&self.lease)
+    }
+
+    /// Asked just before the agent gets an answer or an input, since the process may have been
+    /// stopped after that arrived.
+    pub(crate) fn check_lease(&self) -> Result<()> {
+        if self.has_lease() { Ok(()) } else { Err(turn_over()) }
     }
 
     pub(crate) fn stop_cause(&self) -> Option<StopCause> {

@@ -20,7 +20,9 @@ pub(crate) async fn attach(delivery: Arc<Delivery>, source: Source) -> Result<im
 }
 
 async fn keep_writing(delivery: Arc<Delivery>, mut disk: Disk, mut closing: oneshot::Receiver<()>) {
-    let (mut failures, mut is_last) = (0_u32, false);
+    let mut failures = 0_u32;
+    let mut is_last = false;
+    let mut owes_scrub = false;
     loop {
         // The emitters that the last commit woke get to join this one.
         tokio::task::yield_now().await;
@@ -36,7 +38,11 @@ async fn keep_writing(delivery: Arc<Delivery>, mut disk: Disk, mut closing: ones
             tracing::warn!("{error}");
             (error, changes)
         });
+        owes_scrub |= commit.wants_scrub();
         delivery.end_commit(commit, failure);
+        if owes_scrub && failures == 0 {
+            owes_scrub = !disk.scrub().await;
+        }
         if is_last {
             return disk.close().await;
         }
@@ -44,7 +50,7 @@ async fn keep_writing(delivery: Arc<Delivery>, mut disk: Disk, mut closing: ones
             biased;
             _ = &mut closing => true,
             () = delivery.news() => false,
-            () = tokio::time::sleep(Backoff::RETRY.delay(failures)), if failures > 0 => false,
+            () = tokio::time::sleep(Backoff::RETRY.delay(failures)), if failures > 0 || owes_scrub => false,
         };
     }
 }

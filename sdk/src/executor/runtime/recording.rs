@@ -6,13 +6,11 @@ use std::sync::{Mutex, OnceLock};
 use serde_json::json;
 
 use crate::error::{Error, Result};
+use crate::executor::core::history::MAX_HISTORY_BYTES;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentInputBlock, SessionHistoryEventType as Kind,
 };
 use crate::support::lock;
-
-/// Of a history that is held whole.
-pub(crate) const MAX_HISTORY_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct Recording(OnceLock<Box<Mutex<Tape>>>);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::delivery::Delivery;
 use super::references::References;
 use super::turns::Turns;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::executor::connect::connection::Host;
 use crate::executor::connect::download::Downloads;
 use crate::executor::connect::uplink::Uplink;
 use crate::executor::core::admission::Request;
-use crate::protocol::capability::Capability;
+use crate::protocol::capability::{self, Capability};
 use crate::protocol::methods as m;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -70,7 +70,7 @@ impl Service {
             }
         });
         router.reserve::<m::ExecutorDrain>(|it, _, reply| {
-            it.uplink.drain(false);
+            it.uplink.drain();
             reply.ok(&ExecutorDrainResult::new(true, it.turns.active_sessions()));
         });
         router.reserve_raw::<m::ExecutorClose>(|it, params, reply| {
@@ -80,7 +80,7 @@ impl Service {
             reply.peer().close(close::NORMAL, "");
         });
         let downloads = uplink.downloads()?;
-        warn_of_unserved(&uplink.capabilities(Clone::clone), &router, &downloads);
+        require_served(&uplink.capabilities(Clone::clone), &router, &downloads)?;
         let references = References::new(downloads, turns.clone());
         router.check().map(|()| Self { router: router.into(), references, turns, uplink, delivery })
     }
@@ -95,26 +95,40 @@ impl Service {
 }
 
 /// A harness counts on what is declared.
-fn warn_of_unserved(declared: &Capabilities, router: &Router<Service>, downloads: &Downloads) {
-    let compacts =
-        router.serves::<m::SessionCompact>() && router.serves::<m::SessionCompactCancel>();
-    for (capability, is_served, why) in [
-        (Capability::AGENT_TURN_RESUME, false, "an interrupted turn ends as failed"),
-        (
-            Capability::AGENT_INPUT_SKILLS,
-            false,
-            "the sdk neither checks skills nor gives a receipt",
-        ),
-        (Capability::AGENT_CONTEXT_MAINTENANCE, compacts, "no routes serve compaction"),
-        (
-            Capability::AGENT_INPUT_BY_REFERENCE,
-            downloads.is_a_machine(),
-            "fetching needs a machine id",
-        ),
-    ] {
-        if !is_served && capability.is_granted_by(declared) {
-            tracing::warn!("{capability} is declared and not served: {why}");
+fn require_served(
+    declared: &Capabilities,
+    router: &Router<Service>,
+    downloads: &Downloads,
+) -> Result<()> {
+    for &capability in capability::ALL.iter().filter(|known| known.is_granted_by(declared)) {
+        if let Some(why) = why_unserved(capability, router, downloads) {
+            let message = format!("{capability} is declared and not served: {why}");
+            return Err(Error::new(ErrorKind::Invalid, message));
         }
+    }
+    Ok(())
+}
+
+fn why_unserved(
+    capability: Capability,
+    router: &Router<Service>,
+    downloads: &Downloads,
+) -> Option<String> {
+    let methods = capability.methods().filter(|info| info.direction != m::Direction::ToHarness);
+    let (served, unserved): (Vec<_>, Vec<_>) =
+        methods.map(|info| info.name).partition(|name| router.has_route(name));
+    let missing = format!("there is no route for {}", unserved.join(", "));
+    match capability {
+        Capability::AGENT_TURN_RESUME => Some("an interrupted turn ends as failed".into()),
+        Capability::AGENT_INPUT_SKILLS => {
+            Some("the sdk neither checks skills nor gives a receipt".into())
+        }
+        Capability::AGENT_INPUT_BY_REFERENCE if !downloads.is_a_machine() => {
+            Some("fetching needs a machine id".into())
+        }
+        Capability::AGENT_CONTEXT_MAINTENANCE if !unserved.is_empty() => Some(missing),
+        _ if served.is_empty() && !unserved.is_empty() => Some(missing),
+        _ => None,
     }
 }
 
@@ -122,6 +136,11 @@ impl Inbound for Service {
     const ANSWERS_JUNK: bool = false;
 
     fn receive(&mut self, method: &str, params: &str, reply: Reply) {
+        // A request can have waited in the socket while the process was stopped.
+        self.enforce_lease();
+        if reply.peer().is_closed() {
+            return;
+        }
         let info = m::find(method).filter(|info| info.direction != m::Direction::ToHarness);
         let needed = info.and_then(|info| info.capability);
         if reply.is_beyond(MAX_INBOUND, usize::MAX) {
@@ -147,7 +166,17 @@ impl Host for Service {
         self.delivery.set_peer(peer);
     }
 
-    fn expire_lease(&self) {
-        self.turns.expire_lease();
+    fn is_busy(&self) -> bool {
+        self.turns.has_any() || self.uplink.assigned(|ids| !ids.is_empty())
+    }
+
+    fn enforce_lease(&self) {
+        if self
+            .uplink
+            .lease()
+            .end_if_over(|peer| peer.close(close::GOING_AWAY, "the lease has ended"))
+        {
+            self.turns.expire_lease();
+        }
     }
 }

@@ -63,6 +63,10 @@ impl Turns {
         lock(&self.admission).phase(session_id)?.turn().cloned()
     }
 
+    pub(crate) fn has_any(&self) -> bool {
+        lock(&self.admission).with_turns().next().is_some()
+    }
+
     pub(crate) fn active_sessions(&self) -> Vec<String> {
         let (mut in_use, admission) =
             (self.uplink.assigned(|ids| ids.clone()), lock(&self.admission));
@@ -81,6 +85,11 @@ impl Turns {
 
     fn admit(self: &Arc<Self>, admission: &mut Desk, requests: VecDeque<(Request, Reply)>) {
         for (request, reply) in requests {
+            // It has waited, and the harness may have given up on it. If not, it comes again.
+            let is_work = matches!(request, Request::Start(_) | Request::Input(_));
+            if is_work && (reply.peer().is_closed() || self.uplink.lease().is_over()) {
+                continue;
+            }
             let (id, facts) = (Arc::from(request.session_id()), self.facts(admission, &request));
             match admission.judge(request, reply, &facts) {
                 Verdict::Wait => {}
@@ -124,8 +133,10 @@ impl Turns {
         let end = turn.and_then(|turn| turn.check_live().err());
         let max_turns = self.uplink.capabilities(|all| all.agent.as_ref()?.max_sessions);
         let is_draining = self.uplink.is_draining();
+        let is_shutting_down = self.uplink.is_shutting_down();
         self.delivery.sessions(|sessions| {
             let is_overdrawn = sessions.books().is_overdrawn();
+            let unsettled_id_bytes = sessions.books().unsettled_id_bytes();
             let session = sessions.get(request.session_id());
             let is_repeat = session.is_some_and(|session| match request {
                 Request::Start(params) => session.result_of(Some(&params.turn_id)).is_some(),
@@ -134,7 +145,18 @@ impl Turns {
             });
             let is_open = session.is_some_and(Session::is_open);
             let is_rejected = end.is_some_and(|end| end.kind() == ErrorKind::Discarded);
-            Facts { is_open, is_repeat, is_rejected, is_draining, is_overdrawn, max_turns }
+            let is_unsettled = session.is_some_and(|session| !session.outbox().is_settled());
+            Facts {
+                is_open,
+                is_repeat,
+                is_rejected,
+                is_draining,
+                is_shutting_down,
+                is_overdrawn,
+                is_unsettled,
+                unsettled_id_bytes,
+                max_turns,
+            }
         })
     }
 
@@ -163,9 +185,11 @@ impl Turns {
                 let last = last.result_of(None)?;
                 Some(serde_json::from_str::<TurnStartResult>(last.get()).ok()?.executor_session_ref)
             });
+            let has_past =
+                params.executor_session_ref.as_ref().is_some_and(|name| !name.is_empty());
             let (result, work) =
                 run_hook(agent.clone().open(turn.clone(), params, known_ref)).await?;
-            self.delivery.accept(&turn, &result).await.map(|()| (agent, result, work))
+            self.delivery.accept(&turn, &result, has_past).await.map(|()| (agent, result, work))
         });
         match opened.await {
             Ok((agent, result, work)) => {
@@ -279,10 +303,8 @@ impl Turns {
 
     /// Lets the turns finish for `grace`, cancels the rest, and waits up to `patience` for acks.
     pub(crate) async fn wind_down(&self, grace: Duration, patience: Duration) -> usize {
-        let no_turns = || {
-            until(&self.on_turn_finished, || lock(&self.admission).with_turns().next().is_none())
-        };
-        self.uplink.drain(true);
+        let no_turns = || until(&self.on_turn_finished, || !self.has_any());
+        self.uplink.begin_shutdown();
         let _ = timeout(grace, no_turns()).await;
         let canceled = {
             let admission = &mut *lock(&self.admission);

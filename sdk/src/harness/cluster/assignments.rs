@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
 use tokio::sync::{broadcast, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{self as m, Method};
@@ -14,7 +15,7 @@ use crate::protocol::types::{
     Ack, JsonRpcErrorCode as Code, SessionEndedParams, SessionReadyParams, ToolProgressParams,
     ToolResultParams,
 };
-use crate::support::{decode, hex, lock};
+use crate::support::{decode, hex, lock, new_id};
 use crate::tools::book::{Book, Known};
 
 const MAX_CALLS: usize = 1024;
@@ -36,9 +37,14 @@ pub(crate) enum Phase {
 }
 
 pub(crate) struct Assignment {
+    id: String,
     lease_token: String,
+    /// The calls that have a result or were never sent, until the session's record has forgotten them.
+    settled_calls: Mutex<Vec<Arc<str>>>,
+    record_writer: tokio::sync::Mutex<()>,
     phase: watch::Sender<Phase>,
     is_kept: AtomicBool,
+    is_lost: AtomicBool,
     calls: Mutex<Book<Arc<str>, Arc<Call>>>,
 }
 
@@ -46,6 +52,7 @@ pub(crate) struct Assignment {
 pub(crate) struct Call {
     outcome: watch::Sender<Option<Result<Arc<ToolResultParams>>>>,
     notes: broadcast::Sender<String>,
+    on_sent: CancellationToken,
 }
 
 /// The session that a report is about, whatever else it holds.
@@ -69,10 +76,16 @@ impl Assignments {
             *holds += 1;
             return known.clone();
         }
-        let (lease_token, phase) =
-            (hex(&rand::random::<[u8; 16]>()), watch::Sender::new(Phase::Assigning));
-        let (is_kept, calls) = Default::default();
-        let assignment = Arc::new(Assignment { lease_token, phase, is_kept, calls });
+        let assignment = Arc::new(Assignment {
+            id: new_id("assignment"),
+            lease_token: hex(&rand::random::<[u8; 16]>()),
+            settled_calls: Mutex::default(),
+            record_writer: Default::default(),
+            phase: watch::Sender::new(Phase::Assigning),
+            is_kept: AtomicBool::new(false),
+            is_lost: AtomicBool::new(false),
+            calls: Mutex::default(),
+        });
         all.insert(key.clone(), (assignment.clone(), 1));
         assignment
     }
@@ -89,13 +102,10 @@ impl Assignments {
         was_open.then(|| assignment.end("the session was dropped")).is_some()
     }
 
-    /// The sessions that are open.
-    pub(crate) fn keys(&self) -> Vec<Key> {
+    pub(crate) fn open(&self) -> Vec<(Key, Arc<Assignment>)> {
         let all = lock(&self.0);
-        all.iter()
-            .filter(|(_, (it, _))| it.check_open().is_ok())
-            .map(|(key, _)| key.clone())
-            .collect()
+        let open = all.iter().filter(|(_, (assignment, _))| assignment.check_open().is_ok());
+        open.map(|(key, (assignment, _))| (key.clone(), assignment.clone())).collect()
     }
 
     /// Acts on a report, unless this process has not assigned its session to this executor.
@@ -114,7 +124,7 @@ impl Assignments {
             m::ToolProgress::NAME => decode(params).map(|it| assignment.note_progress(it)),
             m::SessionEnded::NAME => decode(params).map(|ended: SessionEndedParams| {
                 assignment
-                    .end(&format!("the executor has ended the session: {:.1000}", ended.reason));
+                    .lose(&format!("the executor has ended the session: {:.1000}", ended.reason));
             }),
             _ => return None,
         };
@@ -123,6 +133,27 @@ impl Assignments {
 }
 
 impl Assignment {
+    pub(crate) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Held while the session's record is written. It is fair, so calls keep their order.
+    pub(crate) fn record_writer(&self) -> &tokio::sync::Mutex<()> {
+        &self.record_writer
+    }
+
+    pub(crate) fn settled_calls(&self) -> Vec<Arc<str>> {
+        lock(&self.settled_calls).clone()
+    }
+
+    pub(crate) fn forget_settled_calls(&self, count: usize) {
+        lock(&self.settled_calls).drain(..count);
+    }
+
+    pub(crate) fn note_settled(&self, id: &Arc<str>) {
+        lock(&self.settled_calls).push(id.clone());
+    }
+
     pub(crate) fn lease_token(&self) -> &str {
         &self.lease_token
     }
@@ -143,6 +174,16 @@ impl Assignment {
         let _ = self.phase.subscribe().wait_for(is_wanted).await;
     }
 
+    /// Ends a session that the executor is known to have no longer.
+    pub(crate) fn lose(&self, why: &str) {
+        self.is_lost.store(true, Ordering::Relaxed);
+        self.end(why);
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.is_lost.load(Ordering::Relaxed)
+    }
+
     /// The calls that still wait have an unknown outcome. The first reason counts.
     pub(crate) fn end(&self, why: &str) {
         let calls = lock(&self.calls);
@@ -160,6 +201,7 @@ impl Assignment {
         let call = Arc::new(Call {
             outcome: watch::Sender::new(None),
             notes: broadcast::Sender::new(WAITING_NOTES),
+            on_sent: CancellationToken::new(),
         });
         match calls.get(id) {
             Some(Known::Running(known)) => return Ok((known, false)),
@@ -211,7 +253,10 @@ impl Assignment {
     fn note_result(&self, result: Arc<ToolResultParams>, bytes: usize) -> Result<()> {
         let (mut calls, id) = (lock(&self.calls), result.tool_call_id.as_str().into());
         calls.get(&id).ok_or_else(|| Error::refused(Code::NOT_FOUND, "no such call"))?;
-        calls.finish(&id, result.clone(), bytes).inspect(|call| call.settle(Ok(result)));
+        if let Some(call) = calls.finish(&id, result.clone(), bytes) {
+            self.note_settled(&id);
+            call.settle(Ok(result));
+        }
         Ok(())
     }
 
@@ -226,6 +271,15 @@ impl Call {
     fn settle(&self, outcome: Result<Arc<ToolResultParams>>) {
         self.outcome
             .send_if_modified(|known| known.is_none().then(|| *known = Some(outcome)).is_some());
+    }
+
+    pub(crate) fn mark_sent(&self) {
+        self.on_sent.cancel();
+    }
+
+    /// Waits until it is on its way, or over.
+    pub(crate) async fn sent(&self) {
+        self.on_sent.run_until_cancelled(self.outcome()).await;
     }
 
     pub(crate) fn notes(&self) -> broadcast::Receiver<String> {

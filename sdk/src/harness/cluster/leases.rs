@@ -9,23 +9,24 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
-use super::errands::Errands;
+
 use crate::error::{Error, ErrorKind, Result};
+use crate::harness::ledger::state::{Closure, Ledger};
 use crate::harness::log::logs::Logs;
-use crate::harness::log::records::SESSION_PREFIX;
+use crate::harness::log::notices::{Notice, NoticeQueue};
 use crate::json::{Unknown, to_json};
 use crate::protocol::methods::TurnCancel;
 use crate::protocol::types::TurnCancelParams;
 use crate::support::Backoff;
 
 const EXECUTOR_PREFIX: &str = "executor:";
-/// A record that the sweep writes, to learn whether leases could be renewed.
-const PROBE_ID: &str = "probe:";
 /// A lease is counted in rounds, so that a pause of this process uses up one at most.
 const ROUNDS_PER_LEASE: u32 = 4;
+/// A record is renewed once a round, so its executor may have been heard a round after that.
+pub(crate) const ROUNDS_TO_EXPIRE: u32 = ROUNDS_PER_LEASE + 1;
 /// How many sessions of one executor are brought up to date at once.
 const AT_A_TIME: usize = 64;
 
@@ -37,12 +38,20 @@ struct Lease {
     /// The sessions whose turns were failed in its absence. It is told when it returns.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     abandoned: BTreeSet<String>,
+    /// The process of the executor that was asked to drain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    drained_process: Option<u64>,
     #[serde(flatten)]
     unknown: Unknown,
 }
 
 /// Each absent executor's lease version, and for how many rounds it has stood.
 pub(crate) type Sightings = BTreeMap<String, (u64, u32)>;
+
+pub(crate) struct Taken {
+    pub(crate) generation: u64,
+    pub(crate) is_draining: bool,
+}
 
 #[derive(Clone)]
 pub(crate) struct Leases {
@@ -74,16 +83,29 @@ impl Leases {
         self.logs.storage().save(&id, version, to_json(lease)).await
     }
 
-    /// Takes the lease for a new connection, and gives that connection's generation.
-    pub(crate) async fn take(&self, executor_id: &str) -> Result<u64> {
+    /// Takes the lease for a new connection of this process of the executor.
+    pub(crate) async fn take(&self, executor_id: &str, process: u64) -> Result<Taken> {
         for _ in 0..8 {
             let (version, lease) = self.load(executor_id).await?;
             let generation = version + 1;
+            let is_draining = lease.drained_process == Some(process);
             if self.save(executor_id, generation, &Lease { generation, ..lease }).await? {
-                return Ok(generation);
+                return Ok(Taken { generation, is_draining });
             }
         }
         Err(Error::new(ErrorKind::Storage, "the executor keeps registering elsewhere"))
+    }
+
+    /// Has the drain hold for all later connections of the same process.
+    pub(crate) async fn note_drain(&self, connection: &Connection) -> Result<()> {
+        for _ in 0..8 {
+            let (version, lease) = self.load(connection.executor_id()).await?;
+            let drained = Lease { drained_process: Some(connection.process()), ..lease };
+            if self.save(connection.executor_id(), version + 1, &drained).await? {
+                return Ok(());
+            }
+        }
+        Err(Error::new(ErrorKind::Storage, "the executor's record keeps changing"))
     }
 
     /// Renews the lease until another connection has taken it, and then closes this one.
@@ -106,57 +128,44 @@ impl Leases {
     }
 
     pub(crate) async fn open_sessions(&self, executor_id: &str) -> Result<BTreeSet<String>> {
-        let open = self.logs.storage().ask(|store| store.list_open(Some(executor_id))).await?;
-        let ids = open.iter().filter_map(|(id, _)| id.strip_prefix(SESSION_PREFIX));
-        Ok(ids.map(Into::into).collect())
+        let open = self.logs.storage().open_sessions(Some(executor_id)).await?;
+        Ok(open.into_iter().map(|(session_id, _)| session_id).collect())
     }
 
-    /// Whether the executor must close the session, or `None` while a start to it is unanswered.
-    async fn is_withdrawn(&self, executor_id: &Arc<str>, session_id: &str) -> Result<Option<bool>> {
-        let verdict =
-            self.logs.change(session_id, |ledger, _| match ledger.owner() == Some(executor_id) {
-                true if ledger.is_owner_on_trial() => ledger.turns().is_empty().then_some(true),
-                is_owner => Some(!is_owner),
-            });
-        verdict.await
-    }
-
-    /// The sessions that a new connection must close before any turn could go on with what the
-    /// executor holds for them.
-    pub(crate) async fn withdrawn(&self, executor_id: &Arc<str>) -> Result<Vec<String>> {
-        let mut withdrawn =
-            Errands::load(self.logs.storage(), executor_id).await?.sessions().to_vec();
-        for session_id in std::mem::take(&mut withdrawn) {
-            let verdict = self.is_withdrawn(executor_id, &session_id).await;
-            withdrawn.extend(matches!(verdict, Ok(Some(true))).then_some(session_id));
-        }
-        Ok(withdrawn)
-    }
-
-    /// Once a round, since an errand can be left by a process that cannot reach this one.
-    pub(crate) async fn keep_running_errands(&self, connection: &Connection) {
+    /// Also once a round, since a notice can be left by a process that cannot reach this one.
+    pub(crate) async fn keep_delivering_notices(&self, connection: &Connection) {
         loop {
-            let _ = self.run_errands(connection).await;
-            sleep(self.round).await;
+            let _ = self.deliver_notices(connection).await;
+            let _ = timeout(self.round, connection.on_notice().notified()).await;
         }
     }
 
-    async fn run_errands(&self, connection: &Connection) -> Result<()> {
-        let (storage, executor_id) = (self.logs.storage(), connection.executor_id());
-        let errands = Errands::load(storage, executor_id).await?;
-        let run = |session_id: String| async move {
-            match self.is_withdrawn(executor_id, &session_id).await? {
-                Some(true) => match connection.withdraw(&session_id).await {
-                    Err(error) if error.is_retryable() => Err(error),
-                    _ => Ok(()),
-                },
-                Some(false) => self.review_session(connection, session_id).await,
-                None => Err(Error::busy("a start is under way")),
-            }
-        };
-        for_each(errands.sessions().iter().cloned().collect(), run).await?;
-        errands.finish(storage, executor_id).await;
+    async fn deliver_notices(&self, connection: &Connection) -> Result<()> {
+        let queue = NoticeQueue::of(self.logs.storage(), connection.executor_id());
+        while let Some(batch) = queue.next_batch().await? {
+            // The latest about each session says all.
+            let latest: BTreeMap<_, _> =
+                batch.notices().iter().map(|notice| (&notice.session_id, notice)).collect();
+            let notices = latest.into_values().cloned().collect();
+            for_each(notices, |notice| self.deliver_notice(connection, notice)).await?;
+            queue.mark_delivered(&batch).await?;
+        }
         Ok(())
+    }
+
+    async fn deliver_notice(&self, connection: &Connection, notice: Notice) -> Result<()> {
+        let executor_id = connection.executor_id();
+        if !self
+            .logs
+            .change(&notice.session_id, |ledger, _| must_close(ledger, executor_id))
+            .await?
+        {
+            return self.review_session(connection, notice.session_id).await;
+        }
+        match connection.withdraw(&notice.session_id, &notice.reason).await {
+            Err(error) if error.is_retryable() => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Ends the open turns that a new connection did not list, and cancels those that were ended
@@ -183,10 +192,17 @@ impl Leases {
         Ok(())
     }
 
-    async fn review_session(&self, connection: &Connection, session_id: String) -> Result<()> {
+    pub(super) async fn review_session(
+        &self,
+        connection: &Connection,
+        session_id: String,
+    ) -> Result<()> {
         let caller = connection.caller(&session_id);
         let abandoned = self.logs.transact(&session_id, |ledger, draft| {
             let _ = ledger.attach(caller, draft);
+            if ledger.owes_the_agent() {
+                connection.ask_for_redelivery(&session_id);
+            }
             Ok(ledger.abandoned_on(caller.executor_id))
         });
         for turn_id in abandoned.await? {
@@ -236,7 +252,7 @@ impl Leases {
         earlier: &Sightings,
         is_here: impl Fn(&str) -> bool,
     ) -> Result<Sightings> {
-        let open = self.logs.storage().ask(|store| store.list_open(None)).await?;
+        let open = self.logs.storage().open_sessions(None).await?;
         let absent: BTreeSet<_> =
             open.into_iter().map(|(_, id)| id).filter(|id| !is_here(id)).collect();
         let mut seen = Sightings::new();
@@ -248,9 +264,9 @@ impl Leases {
             }
         }
         if seen.values().any(|(_, rounds)| *rounds > 0) {
-            self.logs.storage().overwrite(PROBE_ID, "null".into()).await?;
+            self.logs.storage().require_writable().await?;
         }
-        for (executor_id, (version, _)) in seen.iter().filter(|(_, it)| it.1 >= ROUNDS_PER_LEASE) {
+        for (executor_id, (version, _)) in seen.iter().filter(|(_, it)| it.1 >= ROUNDS_TO_EXPIRE) {
             // Each registration since then has a higher generation than this version.
             let _ = self.expire(executor_id, *version).await;
         }
@@ -259,10 +275,18 @@ impl Leases {
 }
 
 /// Tries every session, and gives the first failure.
-async fn for_each<F: Future<Output = Result<()>>>(
-    sessions: BTreeSet<String>,
-    step: impl Fn(String) -> F,
+pub(super) async fn for_each<T, F: Future<Output = Result<()>>>(
+    sessions: BTreeSet<T>,
+    step: impl Fn(T) -> F,
 ) -> Result<()> {
     let steps = stream::iter(sessions).map(step).buffer_unordered(AT_A_TIME);
     steps.fold(Ok(()), async |all, one| all.and(one)).await
+}
+
+/// Whether what this executor holds for the session is of a conversation that is over for it.
+fn must_close(ledger: &Ledger, executor_id: &Arc<str>) -> bool {
+    let has_taken_none = ledger.is_owner_on_trial() && ledger.turns().is_empty();
+    ledger.owner() != Some(executor_id)
+        || has_taken_none
+        || matches!(ledger.closure(), Closure::Asked(_))
 }

@@ -20,6 +20,8 @@ pub(crate) enum Message {
     Follows(Topic, bool),
     Delta(Place, Arc<SessionEventDeltaParams>),
     Disconnect(Arc<str>),
+    /// This executor has new notices in the store.
+    HasNotices(Arc<str>),
     Ask(u64, Question),
     Answer(u64, Result<Box<RawValue>, Failure>),
 }
@@ -56,7 +58,7 @@ pub(crate) enum Manner {
     Plain,
     /// The same, and a conflict if a message has a turn already, or a close meets an open turn.
     Guarded,
-    /// Without them. Such a close is for an earlier owner, and is not sent to the present one.
+    /// Without them.
     Unrecorded,
 }
 

@@ -4,7 +4,7 @@
 #[cfg(feature = "tools")]
 pub(super) mod assignments;
 pub(super) mod connection;
-pub(super) mod errands;
+
 pub(super) mod fleet;
 pub(super) mod leases;
 pub(super) mod letters;
@@ -12,5 +12,6 @@ pub(super) mod members;
 pub(super) mod placement;
 pub(super) mod presence;
 mod recorded;
+pub(super) mod redelivery;
 pub(super) mod relay;
 pub(super) mod remote;

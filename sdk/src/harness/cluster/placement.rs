@@ -42,7 +42,7 @@ impl Placement {
 
     pub(crate) async fn candidates(&self, members: &Arc<Members>) -> Result<Candidates<'_>> {
         let mut loads = BTreeMap::<String, i64>::new();
-        for (_, holder) in members.logs().storage().ask(|store| store.list_open(None)).await? {
+        for (_, holder) in members.logs().storage().open_sessions(None).await? {
             *loads.entry(holder).or_default() += 1;
         }
         let with_room = |id: Arc<str>| {

@@ -17,6 +17,8 @@ use crate::protocol::types::{
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Presence {
     pub(crate) generation: u64,
+    #[serde(default)]
+    pub(crate) process: u64,
     pub(crate) protocol: Cow<'static, str>,
     pub(crate) info: Arc<ExecutorInfo>,
     pub(crate) capabilities: Arc<Capabilities>,

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
-use super::connection::Connection;
+use super::connection::{Connection, InFlight};
 use super::members::Members;
-use crate::error::{ErrorKind, Result};
-use crate::harness::ledger::calls::{Attempt, Plan, Recorded};
+use crate::error::{Error, ErrorKind, Result};
+use crate::harness::ledger::attempts::Ordinal;
+use crate::harness::ledger::calls::{Attempt, Intent, Plan, Recorded};
 use crate::harness::tasks::{run_in_order, stopped};
 use crate::protocol::methods as m;
 use crate::protocol::types::{JsonRpcErrorCode as Code, SessionCloseParams};
@@ -21,39 +22,32 @@ pub(super) async fn call<M: Recorded>(
     members: &Arc<Members>,
     connection: Arc<Connection>,
     params: M::Params,
-    is_guarded: bool,
+    intent: Intent,
 ) -> Result<M::Result> {
     let (session_id, others) = M::ids(&params);
     require_ids(others.into_iter().chain([session_id]))?;
-    if let Some(presence) = connection.presence() {
+    if let Some(presence) = connection.presence().filter(|_| intent != Intent::Redelivery) {
         M::input(&params).iter().try_for_each(|block| presence.check_block(block))?;
     }
-    let (members, session_id, id) = (members.clone(), session_id.to_owned(), new_id("call"));
+    let id = new_id("call");
+    let in_flight = M::IS_REDELIVERED.then(|| connection.launch(session_id, &id));
     let (done, answer) = oneshot::channel();
-    run_in_order(
-        Arc::new(Call::<M> { members, connection, session_id, id, is_guarded, params }).run(done),
-    );
-    answer.await.unwrap_or_else(|_| Err(stopped())).map_err(|error| match error.code() {
-        Some(Code::PAYLOAD_TOO_LARGE) => error.with_kind(ErrorKind::TooLarge),
-        _ => error,
-    })
+    let call = Call::<M> {
+        members: members.clone(),
+        connection,
+        session_id: session_id.to_owned(),
+        id,
+        intent,
+        has_closed_first: false,
+        params,
+    };
+    run_in_order(call.run(in_flight, done));
+    answer.await.unwrap_or_else(|_| Err(stopped()))
 }
 
-/// Closes a session on an executor that it has left. The check takes its place among the steps,
-/// or the close could end a turn that has come back meanwhile.
-pub(super) fn close_if_left(
-    members: &Arc<Members>,
-    connection: Arc<Connection>,
-    params: SessionCloseParams,
-) {
-    let logs = members.logs().clone();
-    run_in_order(async move {
-        let id = connection.caller(&params.session_id).executor_id;
-        let has_left = logs.change(&params.session_id, |ledger, _| ledger.owner() != Some(id));
-        if let Ok(true) = has_left.await {
-            drop(connection.peer().call::<m::SessionClose>(&params));
-        }
-    });
+/// Whether the ledger can still owe the agent what a call was to bring it.
+pub(super) fn may_be_unsettled(error: &Error) -> bool {
+    error.is_retryable() || error.kind() == ErrorKind::Protocol
 }
 
 struct Call<M: Recorded> {
@@ -61,33 +55,35 @@ struct Call<M: Recorded> {
     connection: Arc<Connection>,
     session_id: String,
     id: String,
-    is_guarded: bool,
+    intent: Intent,
+    has_closed_first: bool,
     params: M::Params,
 }
 
 impl<M: Recorded> Call<M> {
     fn attempt(&self) -> Attempt<'_, M> {
-        let to = self.connection.caller(&self.session_id);
-        Attempt { to, params: &self.params, id: &self.id, is_guarded: self.is_guarded }
+        Attempt {
+            to: self.connection.caller(&self.session_id),
+            params: &self.params,
+            id: &self.id,
+            intent: self.intent,
+            has_closed_first: self.has_closed_first,
+        }
     }
 
-    fn run(self: Arc<Self>, done: oneshot::Sender<Result<M::Result>>) -> BoxFuture<'static, ()> {
+    fn run(
+        self,
+        in_flight: Option<InFlight>,
+        done: oneshot::Sender<Result<M::Result>>,
+    ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let (logs, attempt) = (self.members.logs(), self.attempt());
-            match logs
-                .transact(&self.session_id, |ledger, draft| M::before(&attempt, ledger, draft))
-                .await
-            {
-                Ok(Plan::Send) => {
-                    let call = self.clone();
-                    self.connection.peer().call_with::<M>(
-                        &self.params,
-                        Lane::Call,
-                        move |answer| {
-                            run_in_order(async move { drop(done.send(call.record(answer).await)) });
-                        },
-                    );
-                }
+            let attempt = self.attempt();
+            let plan = self
+                .members
+                .logs()
+                .transact(&self.session_id, |ledger, draft| M::before(&attempt, ledger, draft));
+            match plan.await {
+                Ok(Plan::Send(ordinal)) => self.send(ordinal, in_flight, done),
                 Ok(Plan::Answer(result)) => drop(done.send(Ok(result))),
                 Ok(Plan::CloseFirst(reason)) => {
                     let close = SessionCloseParams::new(&*reason, &self.session_id);
@@ -95,33 +91,75 @@ impl<M: Recorded> Call<M> {
                         &self.members,
                         self.connection.clone(),
                         close,
-                        false,
+                        Intent::Plain,
                     )
                     .await
                     {
-                        Ok(_) => self.run(done).await,
+                        Ok(_) => Self { has_closed_first: true, ..self }.run(in_flight, done).await,
                         Err(error) => drop(done.send(Err(error))),
                     }
                 }
                 Err(error) => {
+                    drop(in_flight);
                     let _ = done.send(Err(error.clone()));
                     // The commit may have happened, and must not stand for a call that was never sent.
                     if error.kind() == ErrorKind::Storage {
-                        let _ = self.record(Err(error)).await;
+                        let _ = self.record(Ordinal::Uncounted, Err(error)).await;
+                    } else {
+                        self.ask_for_redelivery();
                     }
                 }
             }
         })
     }
 
-    async fn record(&self, answer: Result<M::Result>) -> Result<M::Result> {
-        let (members, attempt) = (&self.members, self.attempt());
-        let log = members.logs().open(&self.session_id);
-        let recorded = log.transact(members.settings().request_timeout, |ledger, draft| {
-            let is_owner = ledger.owner() == Some(attempt.to.executor_id);
-            Ok(is_owner.then(|| M::after(&attempt, &answer, ledger, draft)))
+    fn send(
+        self,
+        ordinal: Ordinal,
+        in_flight: Option<InFlight>,
+        done: oneshot::Sender<Result<M::Result>>,
+    ) {
+        let call = Arc::new(self);
+        let sent = call.clone();
+        call.connection.peer().call_with::<M>(&call.params, Lane::Call, move |answer| {
+            // Right here, so that the events behind the answer on the wire find it gone.
+            drop(in_flight);
+            let answer = answer.map_err(|error| match error.code() {
+                Some(Code::PAYLOAD_TOO_LARGE) => error.with_kind(ErrorKind::TooLarge),
+                _ => error,
+            });
+            run_in_order(async move { drop(done.send(sent.record(ordinal, answer).await)) });
         });
-        let recorded = recorded.await;
-        answer.and_then(|result| recorded.map(|_| result))
+    }
+
+    async fn record(&self, ordinal: Ordinal, answer: Result<M::Result>) -> Result<M::Result> {
+        let attempt = self.attempt();
+        let log = self.members.logs().open(&self.session_id);
+        let recorded = log.transact(self.members.settings().request_timeout, |ledger, draft| {
+            let mut answer = answer.clone();
+            if ledger.owner() == Some(attempt.to.executor_id) {
+                M::after(&attempt, ordinal, &mut answer, ledger, draft);
+            }
+            Ok((answer, ledger.abandoned_turn().is_some()))
+        });
+        match recorded.await {
+            Ok((answer, has_abandoned)) => {
+                if has_abandoned || answer.as_ref().is_err_and(may_be_unsettled) {
+                    self.ask_for_redelivery();
+                }
+                answer
+            }
+            Err(error) => {
+                self.ask_for_redelivery();
+                // Until the ledger has settled it, a refusal is not final either.
+                if M::IS_REDELIVERED { Err(error) } else { answer.and(Err(error)) }
+            }
+        }
+    }
+
+    fn ask_for_redelivery(&self) {
+        if M::IS_REDELIVERED && self.intent != Intent::Redelivery {
+            self.connection.ask_for_redelivery(&self.session_id);
+        }
     }
 }

@@ -97,6 +97,11 @@ fn act_on(members: &Arc<Members>, from: u64, message: Message) {
             members.logs().publish(&delta.session_id, Live::Delta(place, delta.clone()))
         }
         Message::Disconnect(id) => members.get(&id).iter().for_each(|it| it.close_as_drained()),
+        Message::HasNotices(id) => {
+            if let Some(connection) = members.get(&id) {
+                connection.on_notice().notify_one();
+            }
+        }
         Message::Ask(number, question) => {
             let members = members.clone();
             run_in_order(async move {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, ready};
+use futures_util::future::{BoxFuture, FutureExt};
 use serde_json::value::RawValue;
+use tokio::sync::oneshot;
 
 use super::connection::Connection;
 use super::letters::{Manner, Message, Question, Request};
@@ -12,7 +13,9 @@ use super::members::{Holder, Members};
 use super::presence::Presence;
 use super::recorded;
 use crate::error::{Error, ErrorKind, Result};
-use crate::harness::ledger::calls::Recorded;
+use crate::harness::ledger::calls::{Intent, Recorded};
+use crate::harness::log::notices::{Notice, NoticeQueue};
+use crate::harness::tasks::{run_in_order, stopped};
 use crate::json::to_raw;
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::stubs::Refusal;
@@ -56,6 +59,24 @@ impl Remote {
             Some((Holder::This(connection), _)) => connection.close_as_drained(),
             Some((Holder::Other(peer), _)) => {
                 self.members.fleet().post(peer, &Message::Disconnect(self.id.clone()))
+            }
+            None => {}
+        }
+    }
+
+    /// Has the executor catch up with a session, now or when it is back: cancel what was abandoned,
+    /// and close it for `reason` if it is no longer its own.
+    pub(crate) async fn leave_notice(&self, session_id: &str, reason: &str) -> Result<()> {
+        let notice = Notice { session_id: session_id.to_owned(), reason: reason.to_owned() };
+        NoticeQueue::of(self.members.logs().storage(), &self.id).add(&notice).await
+    }
+
+    /// Has it get its notices without waiting for the next round.
+    pub(crate) fn hasten_notices(&self) {
+        match self.members.locate(&self.id) {
+            Some((Holder::This(connection), _)) => connection.on_notice().notify_one(),
+            Some((Holder::Other(peer), _)) => {
+                self.members.fleet().post(peer, &Message::HasNotices(self.id.clone()))
             }
             None => {}
         }
@@ -131,10 +152,6 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
         return Err(Error::too_large(format!("a request has at most {limit} bytes")));
     }
     let with_steps = match method.name {
-        m::SessionClose::NAME if *manner == Manner::Unrecorded => {
-            recorded::close_if_left(members, connection, decode(params.get())?);
-            return Ok(ready(to_raw(&())).boxed());
-        }
         _ if *manner == Manner::Unrecorded => None,
         m::TurnStart::NAME => Some(with_steps::<m::TurnStart> as fn(_, _, _) -> _),
         m::TurnInput::NAME => Some(with_steps::<m::TurnInput> as _),
@@ -146,16 +163,32 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
     if let Some(with_steps) = with_steps {
         return with_steps(members.clone(), connection, request);
     }
+    if method.name == m::ExecutorDrain::NAME {
+        return Ok(drain(members.clone(), connection, request.params).boxed());
+    }
     let answer = connection.peer().call_raw((method.name, method.kind), params);
-    match method.name {
-        m::ExecutorDrain::NAME => {
-            connection.drain();
-            members.announce(executor_id);
-        }
-        m::ExecutorClose::NAME => connection.close_for_good(),
-        _ => {}
+    if method.name == m::ExecutorClose::NAME {
+        connection.close_for_good();
     }
     Ok(answer.boxed())
+}
+
+async fn drain(
+    members: Arc<Members>,
+    connection: Arc<Connection>,
+    params: Box<RawValue>,
+) -> Result<Box<RawValue>> {
+    let (done, answer) = oneshot::channel();
+    // It runs on if the call is dropped.
+    run_in_order(async move {
+        connection.drain();
+        members.announce(connection.executor_id());
+        let noted = members.leases().note_drain(&connection).await;
+        let method = m::ExecutorDrain::INFO;
+        let answer = connection.peer().call_raw((method.name, method.kind), &params).await;
+        let _ = done.send(noted.and(answer));
+    });
+    answer.await.unwrap_or_else(|_| Err(stopped()))
 }
 
 fn with_steps<M: Recorded>(
@@ -163,9 +196,10 @@ fn with_steps<M: Recorded>(
     connection: Arc<Connection>,
     request: Request,
 ) -> Result<Answer> {
-    let (params, is_guarded) = (decode(request.params.get())?, request.manner == Manner::Guarded);
+    let params = decode(request.params.get())?;
+    let intent = if request.manner == Manner::Guarded { Intent::Guarded } else { Intent::Plain };
     Ok(Box::pin(async move {
-        to_raw(&recorded::call::<M>(&members, connection, params, is_guarded).await?)
+        to_raw(&recorded::call::<M>(&members, connection, params, intent).await?)
     }))
 }
 

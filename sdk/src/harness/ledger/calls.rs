@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
+use super::attempts::Ordinal;
 use super::draft::{Draft, input_key};
-use super::entry::Record;
 use super::state::{Caller, Closure, Ledger};
-use super::turns::Doubt;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{self as m, Method};
 use crate::protocol::types::{
-    AgentInputBlock, AgentTurnConfig, InteractionCancelReason, JsonRpcErrorCode as Code,
-    TurnStartResult,
+    AgentInputBlock, AgentTurnConfig, JsonRpcErrorCode as Code, TurnStartResult,
 };
 use crate::support::MAX_ID_BYTES;
 
@@ -20,25 +19,41 @@ pub(crate) struct Attempt<'a, M: Method> {
     pub(crate) params: &'a M::Params,
     /// No other attempt has it.
     pub(crate) id: &'a str,
-    /// If set, a message is not sent once it has a turn, nor a close while a turn is open.
-    pub(crate) is_guarded: bool,
+    pub(crate) intent: Intent,
+    /// Whether the executor has just closed the session, as [`Plan::CloseFirst`] asked.
+    pub(crate) has_closed_first: bool,
 }
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Intent {
+    /// The application's own call, sent as it is wherever that is safe.
+    Plain,
+    /// A message is not sent once it has a turn, nor a close while a turn is open.
+    Guarded,
+    /// An answer or an input is sent only while the ledger still owes it to the agent.
+    Redelivery,
+}
+
+pub(super) const UNREADABLE: &str = "the executor does not read a request of this size";
 
 /// What is to become of a call.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Plan<R> {
-    Send,
+    Send(Ordinal),
     /// It is not sent, and this is its result.
     Answer(R),
-    /// A close for this reason went unanswered. It must be settled first.
+    /// The executor is owed a close for this reason, which must be settled first.
     CloseFirst(Arc<str>),
 }
 
-type Planned<M> = Result<Plan<<M as Method>::Result>>;
-type Answered<M> = Result<<M as Method>::Result>;
+pub(super) type Planned<M> = Result<Plan<<M as Method>::Result>>;
+pub(super) type Answered<M> = Result<<M as Method>::Result>;
 
 /// A method whose calls leave their mark in the ledger.
 pub(crate) trait Recorded: Method + Sized {
+    /// Whether the harness itself sends it again after a failure.
+    const IS_REDELIVERED: bool = false;
+
     /// The session's, and then the others that are remembered.
     fn ids(params: &Self::Params) -> (&str, Vec<&str>);
 
@@ -47,16 +62,21 @@ pub(crate) trait Recorded: Method + Sized {
         &[]
     }
 
-    fn before(_: &Attempt<'_, Self>, _: &mut Ledger, _: &mut Draft<'_>) -> Planned<Self> {
-        Ok(Plan::Send)
-    }
+    fn before(_: &Attempt<'_, Self>, _: &mut Ledger, _: &mut Draft<'_>) -> Planned<Self>;
 
     /// Run only for the session's owner: a call to another executor is sent, and not recorded.
-    fn after(_: &Attempt<'_, Self>, _: &Answered<Self>, _: &mut Ledger, _: &mut Draft<'_>);
+    /// It may change the answer that the caller gets.
+    fn after(
+        _: &Attempt<'_, Self>,
+        _: Ordinal,
+        _: &mut Answered<Self>,
+        _: &mut Ledger,
+        _: &mut Draft<'_>,
+    );
 }
 
 /// Whether the executor may have acted on a call all the same.
-fn is_unknown(error: &Error) -> bool {
+pub(super) fn is_unknown(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Protocol)
 }
 
@@ -68,7 +88,11 @@ pub(crate) fn require_no_open_turn(ledger: &Ledger) -> Result<()> {
     ledger.holder().map_or(Ok(()), |_| Err(Error::refused(Code::CONFLICT, "a turn is open")))
 }
 
-fn attach_if_owner(to: Caller<'_>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<bool> {
+pub(super) fn attach_if_owner(
+    to: Caller<'_>,
+    ledger: &mut Ledger,
+    draft: &mut Draft<'_>,
+) -> Result<bool> {
     let is_owner = ledger.owner() == Some(to.executor_id);
     if is_owner { ledger.attach(to, draft).map(|()| true) } else { Ok(false) }
 }
@@ -87,19 +111,35 @@ impl Recorded for m::TurnStart {
         let (turn_id, conflict) =
             (&it.params.turn_id, |why| Err(Error::refused(Code::CONFLICT, why)));
         let started_at = draft.position_of(ledger.turn_key(turn_id));
-        if it.is_guarded && draft.position_of(input_key(&it.params.input_id)).is_some() {
-            return conflict("the message is in the log");
+
+        let is_owner = attach_if_owner(it.to, ledger, draft)?;
+        if it.intent == Intent::Guarded {
+            let key = input_key(&it.params.input_id);
+            if draft.knows(&key) || draft.position_of(key).is_some() {
+                return conflict("the message is in the log");
+            } else if ledger.turns().turn_holding(&it.params.input_id).is_some() {
+                return conflict("the message was sent to another turn");
+            }
         }
-        if !attach_if_owner(it.to, ledger, draft)? {
+        if !is_owner {
             if ledger.holder().is_some() {
                 return conflict("a turn is open on another executor");
             } else if started_at.is_some() {
                 return conflict("that turn ran on another executor");
+            } else if !it.has_closed_first
+                && let Some(reason) = draft.owed_close(it.to.executor_id)
+            {
+                // It may still hold a conversation of this id that was closed or deleted.
+                return Ok(Plan::CloseFirst(reason));
             }
             ledger.hand_over(it.to, draft);
         }
+        // Attaching can have ended this very turn.
+        let started_at = draft.position_of(ledger.turn_key(turn_id));
         match (started_at, ledger.closure()) {
-            (Some(position), _) if ledger.is_remembered(turn_id, position) => Ok(Plan::Send),
+            (Some(position), _) if ledger.is_remembered(turn_id, position) => {
+                Ok(Plan::Send(Ordinal::Uncounted))
+            }
             (Some(_), _) => {
                 let (config, name) = (AgentTurnConfig::new(), ledger.session_ref().unwrap_or(""));
                 Ok(Plan::Answer(TurnStartResult::new(true, config, name, true, turn_id)))
@@ -112,14 +152,16 @@ impl Recorded for m::TurnStart {
                 if is_used && !ledger.turns().is_open(turn_id) {
                     ledger.begin_epoch(draft);
                 }
-                ledger.turns_mut().note_start(it.params, it.id).map(|()| Plan::Send)
+                ledger.turns_mut().note_start(it.params, it.id, draft.now())?;
+                Ok(Plan::Send(Ordinal::Uncounted))
             }
         }
     }
 
     fn after(
         it: &Attempt<'_, Self>,
-        answer: &Answered<Self>,
+        _: Ordinal,
+        answer: &mut Answered<Self>,
         ledger: &mut Ledger,
         draft: &mut Draft<'_>,
     ) {
@@ -129,93 +171,10 @@ impl Recorded for m::TurnStart {
                 let fit = Some(name.as_str()).filter(|name| name.len() <= 8 * MAX_ID_BYTES);
                 ledger.accept(it.to, turn_id, fit, draft);
             }
-            Err(error) if is_unknown(error) => turns.raise_doubt(Some(turn_id), Doubt::AnswerLost),
+            Err(error) if is_unknown(error) => turns.note_lost_answer(turn_id),
             // An attempt that was not sent, or not looked at, says nothing about another.
-            Err(error) if error.is_retryable() => turns.drop_start(turn_id, Some(it.id)),
-            _ => turns.drop_start(turn_id, None),
-        }
-    }
-}
-
-impl Recorded for m::TurnInput {
-    fn ids(params: &Self::Params) -> (&str, Vec<&str>) {
-        (&params.session_id, vec![&params.turn_id, &params.input_id])
-    }
-
-    fn input(params: &Self::Params) -> &[AgentInputBlock] {
-        &params.input
-    }
-
-    fn before(it: &Attempt<'_, Self>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Planned<Self> {
-        let input_id = &it.params.input_id;
-        // The executor would ack it as a repeat, and it would pass for an input of the wrong turn.
-        if it.is_guarded
-            && (ledger.turns().is_starting_with(input_id)
-                || draft.position_of(input_key(input_id)).is_some())
-        {
-            return Err(Error::refused(Code::CONFLICT, "the message has a turn"));
-        }
-        if attach_if_owner(it.to, ledger, draft)? && ledger.unanswered_input(input_id).is_none() {
-            ledger.set_unanswered_input(input_id, Some(&it.params.turn_id));
-        }
-        Ok(Plan::Send)
-    }
-
-    fn after(
-        it: &Attempt<'_, Self>,
-        answer: &Answered<Self>,
-        ledger: &mut Ledger,
-        draft: &mut Draft<'_>,
-    ) {
-        if !answer.as_ref().is_err_and(|error| is_unknown(error) || was_not_sent(error)) {
-            ledger.set_unanswered_input(&it.params.input_id, None);
-        }
-        if answer.as_ref().is_ok_and(|ack| ack.accepted) {
-            ledger.confirm(&it.params.turn_id, draft);
-            draft.append_once(
-                Record::Input(it.params.clone().into()),
-                input_key(&it.params.input_id),
-            );
-        }
-    }
-}
-
-impl Recorded for m::InteractionResponse {
-    fn ids(params: &Self::Params) -> (&str, Vec<&str>) {
-        (&params.session_id, Vec::new())
-    }
-
-    fn after(
-        it: &Attempt<'_, Self>,
-        answer: &Answered<Self>,
-        ledger: &mut Ledger,
-        draft: &mut Draft<'_>,
-    ) {
-        let (Ok(result), id) = (answer, &it.params.interaction_id) else { return };
-        let was_waiting = ledger.end_wait(id, true);
-        if result.accepted {
-            draft.append_once(Record::InteractionAnswered(it.params.clone().into()), it.id.into());
-        } else if was_waiting {
-            draft.cancel_interaction(id, InteractionCancelReason::ResolvedLocally);
-        }
-    }
-}
-
-impl Recorded for m::AgentCustomToolResult {
-    fn ids(params: &Self::Params) -> (&str, Vec<&str>) {
-        (&params.session_id, Vec::new())
-    }
-
-    fn after(
-        it: &Attempt<'_, Self>,
-        answer: &Answered<Self>,
-        ledger: &mut Ledger,
-        draft: &mut Draft<'_>,
-    ) {
-        let Ok(result) = answer else { return };
-        ledger.end_wait(&it.params.tool_use_id, false);
-        if result.accepted {
-            draft.append_once(Record::CustomToolResult(it.params.clone().into()), it.id.into());
+            Err(error) if error.is_retryable() => turns.drop_attempt(turn_id, it.id),
+            _ => turns.drop_start(turn_id),
         }
     }
 }
@@ -226,7 +185,7 @@ impl Recorded for m::SessionClose {
     }
 
     fn before(it: &Attempt<'_, Self>, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Planned<Self> {
-        if it.is_guarded {
+        if it.intent == Intent::Guarded {
             require_no_open_turn(ledger)?;
         }
         if attach_if_owner(it.to, ledger, draft)? && !ledger.is_only_close_attempt(it.id) {
@@ -238,12 +197,13 @@ impl Recorded for m::SessionClose {
                     .set_closure(Closure::Asked(it.params.reason.as_str().into()), Some(it.id)),
             }
         }
-        Ok(Plan::Send)
+        Ok(Plan::Send(Ordinal::Uncounted))
     }
 
     fn after(
         it: &Attempt<'_, Self>,
-        answer: &Answered<Self>,
+        _: Ordinal,
+        answer: &mut Answered<Self>,
         ledger: &mut Ledger,
         draft: &mut Draft<'_>,
     ) {

@@ -3,18 +3,24 @@
 use std::sync::Arc;
 
 use super::entry::Record;
+use super::turns::HeldInput;
 use crate::harness::store::NewEntry;
 use crate::protocol::types::{InteractionCancelParams, InteractionCancelReason, TurnInputParams};
 
 /// What a step needs from the store, besides the ledger.
 pub(crate) enum Question {
     PositionOfKey(String),
-    ParkedInputOfTurn(Arc<str>),
+    /// By its name.
+    ParkedInput(Arc<str>),
+    /// Whether this executor has yet to be told to close the session.
+    OwedClose(Arc<str>),
 }
 
 pub(crate) enum Answer {
     Position(String, Option<u64>),
     ParkedInput(Arc<str>, Option<Arc<TurnInputParams>>),
+    /// With the reason.
+    OwedClose(Option<Arc<str>>),
 }
 
 pub(crate) struct Draft<'a> {
@@ -70,19 +76,41 @@ impl<'a> Draft<'a> {
     }
 
     pub(crate) fn position_of(&mut self, key: String) -> Option<u64> {
+        if let Some(entry) = self.entries.iter().find(|entry| entry.key.as_ref() == Some(&key)) {
+            return Some(entry.position);
+        }
         let answer = self.answer_on(&key);
         self.questions.extend(answer.is_none().then_some(Question::PositionOfKey(key)));
         answer?
     }
 
-    pub(crate) fn parked_input(&mut self, turn_id: &str) -> Option<Arc<TurnInputParams>> {
+    /// With its blocks, wherever those are.
+    pub(crate) fn whole_input(&mut self, held: &HeldInput) -> Arc<TurnInputParams> {
+        let Some(name) = held.parked_as() else { return held.input().clone() };
         let answer = self.answers.iter().find_map(|answer| match answer {
-            Answer::ParkedInput(asked, input) if **asked == *turn_id => Some(input.clone()),
+            Answer::ParkedInput(asked, input) if *asked == name => Some(input.clone()),
             _ => None,
         });
-        self.questions
-            .extend(answer.is_none().then(|| Question::ParkedInputOfTurn(turn_id.into())));
+        if answer.is_none() {
+            self.questions.push(Question::ParkedInput(name));
+        }
+        answer.flatten().unwrap_or_else(|| held.input().clone())
+    }
+
+    /// The reason of a close that this executor has yet to be told of.
+    pub(crate) fn owed_close(&mut self, executor_id: &Arc<str>) -> Option<Arc<str>> {
+        let answer = self.answers.iter().find_map(|answer| match answer {
+            Answer::OwedClose(reason) => Some(reason.clone()),
+            _ => None,
+        });
+        if answer.is_none() {
+            self.questions.push(Question::OwedClose(executor_id.clone()));
+        }
         answer?
+    }
+
+    pub(crate) fn now(&self) -> u64 {
+        self.now
     }
 
     /// A key that is known is left off.

@@ -45,9 +45,10 @@ pub(crate) fn as_timestamp<S: Serializer>(
 #[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Record {
-    /// An executor accepted a turn. Its opening input follows.
+    /// An executor accepted a turn, or may have and was lost. Its opening input follows.
     TurnStarted(Arc<StartedTurn>),
-    /// An executor accepted the user's input, at a turn's start or during it.
+    /// The user's input, at a turn's start or during it. The agent took it, or else may have, and the
+    /// turn then ends as failed.
     Input(Arc<TurnInputParams>),
     /// An event of an open turn.
     Event(Arc<StoredEvent>),
@@ -55,11 +56,11 @@ pub enum Record {
     LateEvent(Arc<StoredEvent>),
     /// An approval or a question began to wait.
     Interaction(Arc<InteractionRequestParams>),
-    /// The agent took this answer.
+    /// The user gave this answer. It is logged before the agent gets it.
     InteractionAnswered(Arc<InteractionResponseParams>),
-    /// An approval or a question ended without an answer.
+    /// An approval or a question ended, and the agent took no answer to it.
     InteractionCanceled(Arc<InteractionCancelParams>),
-    /// The agent took this result of a custom tool.
+    /// The application gave this result of a custom tool. It is logged before the agent gets it.
     CustomToolResult(Arc<AgentCustomToolResultParams>),
     /// The conversation ended. A later turn begins a new one.
     SessionClosed(Arc<SessionEndedParams>),
@@ -155,11 +156,15 @@ pub(crate) struct UnreadEvent<'a> {
     #[serde(borrow)]
     pub(crate) event_id: Cow<'a, str>,
     pub(crate) event: &'a RawValue,
+    #[serde(skip)]
+    pub(crate) is_late: bool,
 }
 
 impl<'a> UnreadEvent<'a> {
     pub(crate) fn from_json(json: &'a str) -> Option<Self> {
-        serde_json::from_str(parts(json).filter(|(kind, ..)| *kind == "event")?.1).ok()
+        let (kind, body, _) =
+            parts(json).filter(|(kind, ..)| matches!(*kind, "event" | "late_event"))?;
+        Some(Self { is_late: kind != "event", ..serde_json::from_str(body).ok()? })
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::draft::Draft;
 use super::entry::{Received, Record, StoredEvent};
 use super::state::{Caller, Closure, Ledger};
+use super::waits::WaitKind;
 use crate::error::{Error, Result};
 use crate::protocol::types::{
     AgentEvent, InteractionCancelParams, InteractionRequestParams, JsonRpcError,
@@ -47,15 +48,31 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
 fn follow(stored: &StoredEvent, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<()> {
     match &stored.event {
         AgentEvent::SessionStatusIdle(_) => ledger.end_turn(&stored.turn_id, draft),
-        AgentEvent::AgentToolResult(result) => _ = ledger.end_wait(&result.tool_use_id, false),
+        AgentEvent::AgentToolResult(result) => {
+            _ = ledger.end_wait(&result.tool_use_id, WaitKind::CustomCall)
+        }
         AgentEvent::AgentCustomToolUse(_) => {
-            if ledger.waits().count(&stored.turn_id, false) >= MAX_OPEN_CUSTOM_CALLS {
+            if ledger.waits().count(&stored.turn_id, WaitKind::CustomCall) >= MAX_OPEN_CUSTOM_CALLS
+            {
                 let rule = format!("a turn has at most {MAX_OPEN_CUSTOM_CALLS} open custom calls");
                 return Err(Error::refused(Code::RESOURCE_UNAVAILABLE, rule));
             }
             ledger.waits_mut().add(&stored.event_id, &stored.turn_id, draft.next_position(), None);
         }
         _ => {}
+    }
+    Ok(())
+}
+
+/// What a turn reports may follow from an input whose answer was lost, so it waits for that to be
+/// settled. `in_flight` are the attempts whose answers come after the report on the wire.
+pub(crate) fn require_settled_inputs(
+    turn_id: &str,
+    in_flight: &[Arc<str>],
+    ledger: &Ledger,
+) -> Result<()> {
+    if ledger.turns().inputs_in_doubt(in_flight).any(|held| held.input().turn_id == turn_id) {
+        return Err(Error::busy("an input of the turn is being settled"));
     }
     Ok(())
 }
@@ -83,12 +100,12 @@ pub(crate) fn open_interaction(
     let subject = Some((kind.clone(), tool_use_id.clone()));
     // An id is answered once in a turn, and the next turn may use it again.
     let key = format!("interaction:{}:{turn_id}:{id}", ledger.numbering().0);
-    match ledger.waits().find(id, true) {
+    match ledger.waits().find(id, WaitKind::Interaction) {
         Some(waiting) if *waiting != subject => {
             Err(Error::refused(Code::CONFLICT, "that id names another interaction"))
         }
         waiting if waiting.is_some() || draft.knows(&key) => Ok(()),
-        _ if ledger.waits().count(turn_id, true) >= MAX_OPEN_INTERACTIONS => {
+        _ if ledger.waits().count(turn_id, WaitKind::Interaction) >= MAX_OPEN_INTERACTIONS => {
             Err(Error::busy("the turn has too many open interactions"))
         }
         _ => {
@@ -104,7 +121,7 @@ pub(crate) fn cancel_interaction(
     ledger: &mut Ledger,
     draft: &mut Draft<'_>,
 ) {
-    if ledger.end_wait(&params.interaction_id, true) {
+    if ledger.end_wait(&params.interaction_id, WaitKind::Interaction) {
         draft.append(Record::InteractionCanceled(params.clone().into()), None);
     }
 }

@@ -1,6 +1,7 @@
 //! The ledger itself: who owns a session, what is acked, and what is open.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ use super::draft::{Draft, input_key};
 use super::entry::{Record, StartedTurn, StoredEvent};
 use super::times::Times;
 use super::turns::{Doubt, OpenTurns};
-use super::waits::Waits;
+use super::waits::{WaitKind, Waits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::json::{Unknown, to_json};
 use crate::protocol::types::{
@@ -17,10 +18,12 @@ use crate::protocol::types::{
 
 const FORMAT: u32 = 1;
 const MAX_EARLIER_OWNERS: usize = 8;
-const MAX_UNANSWERED_INPUTS: usize = 64;
+/// An event of a turn from before so many closes is refused.
+const SEARCHED_CONVERSATIONS: u64 = 8;
 /// An executor remembers 1,024 turns, and a turn has three entries at least.
 const REMEMBERED_ENTRIES: u64 = 3 * 1024;
 const CAME_BACK_WITHOUT: &str = "the executor came back without the session";
+pub(super) const INPUT_IN_DOUBT: &str = "it is unknown whether the agent took a message";
 
 /// An executor's connection, as far as one session is concerned.
 #[derive(Clone, Copy)]
@@ -30,6 +33,10 @@ pub(crate) struct Caller<'a> {
     pub(crate) generation: u64,
     /// Whether it named the session when it registered.
     pub(crate) listed_session: bool,
+    /// The same for all connections of one process of the executor.
+    pub(crate) process: u64,
+    /// How long an executor remembers a session while it is offline.
+    pub(crate) lease: Duration,
 }
 
 /// A session's stored state, and part of every store's format. Most events change only the two
@@ -51,7 +58,10 @@ struct Rest {
     owner: Option<Arc<str>>,
     /// The owner's latest connection to have touched the session.
     generation: u64,
-    /// The latest of them that registered without it.
+    /// The process behind that connection.
+    #[serde(skip_serializing_if = "is_default")]
+    process: u64,
+    /// The latest connection that registered without the session.
     #[serde(skip_serializing_if = "is_default")]
     lost_at: u64,
     /// Whether the owner has yet to accept a turn.
@@ -60,9 +70,6 @@ struct Rest {
     /// The executors that had this conversation before, and may still hold something for it.
     #[serde(skip_serializing_if = "is_default")]
     earlier_owners: Vec<Arc<str>>,
-    /// Whether the session may ever have come back to one of them.
-    #[serde(skip_serializing_if = "is_default")]
-    may_have_returned: bool,
     /// The owner may have forgotten the turns that started before this position.
     #[serde(skip_serializing_if = "is_default")]
     remembered_from: u64,
@@ -96,9 +103,6 @@ struct Rest {
     turns: OpenTurns,
     #[serde(skip_serializing_if = "Waits::is_empty")]
     waits: Waits,
-    /// The ids of inputs that were sent and not answered, each with its turn's.
-    #[serde(skip_serializing_if = "is_default")]
-    unanswered_inputs: Vec<(Arc<str>, Arc<str>)>,
     /// Only read: [`Ledger::to_json`] writes it.
     #[serde(skip_serializing)]
     format: u32,
@@ -120,6 +124,10 @@ pub(crate) enum Closure {
     /// A close was sent, for this reason.
     Asked(Arc<str>),
     Closed,
+}
+
+fn turn_key(conversation: u64, turn_id: &str) -> String {
+    format!("turn:{conversation}:{turn_id}")
 }
 
 fn push_bounded<T>(list: &mut Vec<T>, item: Option<T>, limit: usize) {
@@ -147,7 +155,8 @@ impl Ledger {
             rest.remembered_from = ledger.next_position;
         }
         rest.lost_at = rest.lost_at.min(rest.generation);
-        rest.unknown.retain(|name, _| name != "acked" && name != "next_position");
+        let known = ["acked", "next_position", "may_have_returned", "unanswered_inputs"];
+        rest.unknown.retain(|name, _| !known.contains(&name.as_str()));
         Ok(Self { rest: rest.into(), ..ledger })
     }
 
@@ -220,9 +229,18 @@ impl Ledger {
     }
 
     /// Says whether it was waiting.
-    pub(crate) fn end_wait(&mut self, id: &str, is_interaction: bool) -> bool {
-        let was_waiting = self.waits().find(id, is_interaction).is_some();
-        was_waiting.then(|| self.waits_mut().end(id, is_interaction)).is_some()
+    pub(crate) fn end_wait(&mut self, id: &str, kind: WaitKind) -> bool {
+        let was_waiting = self.waits().find(id, kind).is_some();
+        if was_waiting {
+            self.waits_mut().end(id, kind);
+        }
+        was_waiting
+    }
+
+    /// Whether an answer or an input may not have reached the agent.
+    pub(crate) fn owes_the_agent(&self) -> bool {
+        self.waits().undelivered_answers().next().is_some()
+            || self.turns().inputs_in_doubt(&[]).next().is_some()
     }
 
     pub(crate) fn owner(&self) -> Option<&Arc<str>> {
@@ -235,6 +253,11 @@ impl Ledger {
 
     pub(crate) fn earlier_owners(&self) -> &[Arc<str>] {
         &self.rest.earlier_owners
+    }
+
+    /// The list is one short of full while the session is back with one of them.
+    pub(crate) fn may_have_forgotten_owners(&self) -> bool {
+        self.rest.earlier_owners.len() + 1 >= MAX_EARLIER_OWNERS
     }
 
     /// The owner, while an open turn keeps the session from moving.
@@ -259,15 +282,29 @@ impl Ledger {
         } else if caller.generation < self.rest.generation {
             return Err(Error::new(ErrorKind::Offline, "the executor has a newer connection"));
         } else if caller.generation > self.rest.generation {
-            self.edit().generation = caller.generation;
-            self.turns_mut().raise_doubt(None, Doubt::AnswerLost);
-            if !caller.listed_session {
-                self.edit().lost_at = caller.generation;
-                self.lose_turns(CAME_BACK_WITHOUT, draft);
-                self.begin_epoch(draft);
-            }
+            self.note_new_connection(caller, draft);
         }
         Ok(())
+    }
+
+    /// What is in doubt may be sent again only to a process that would remember it.
+    fn note_new_connection(&mut self, caller: Caller<'_>, draft: &mut Draft<'_>) {
+        let rest = self.edit();
+        let is_same_process = rest.process == caller.process;
+        rest.generation = caller.generation;
+        rest.process = caller.process;
+        rest.turns.note_lost_connection();
+        if !caller.listed_session {
+            rest.lost_at = caller.generation;
+            if is_same_process {
+                let lease = u64::try_from(caller.lease.as_micros()).unwrap_or(u64::MAX);
+                rest.turns.lapse_starts_after(draft.now().saturating_sub(lease));
+            }
+            self.lose_turns(CAME_BACK_WITHOUT, draft);
+            self.begin_epoch(draft);
+        } else if !is_same_process && rest.turns.inputs_in_doubt(&[]).next().is_some() {
+            self.abandon(INPUT_IN_DOUBT, draft);
+        }
     }
 
     /// All that is known of the last owner's connections means nothing for the next.
@@ -276,13 +313,12 @@ impl Ledger {
         let last = rest.owner.replace(to.executor_id.clone());
         let stranded = last.clone().zip(rest.abandoned_turn.take());
         push_bounded(&mut rest.stranded_turns, stranded, MAX_EARLIER_OWNERS);
-        rest.may_have_returned |= rest.earlier_owners.contains(to.executor_id)
-            || rest.earlier_owners.len() == MAX_EARLIER_OWNERS;
         rest.earlier_owners.retain(|owner| owner != to.executor_id);
         let has_refused = std::mem::replace(&mut rest.is_on_trial, true) && rest.turns.is_empty();
         push_bounded(&mut rest.earlier_owners, last.filter(|_| !has_refused), MAX_EARLIER_OWNERS);
         (rest.generation, rest.lost_at, rest.expects_ended) = (to.generation, 0, false);
-        (rest.turns, rest.unanswered_inputs) = Default::default();
+        rest.process = to.process;
+        rest.turns = OpenTurns::default();
         if let Closure::Asked(reason) = rest.closure.clone() {
             self.close(&reason, draft);
         }
@@ -297,9 +333,13 @@ impl Ledger {
     }
 
     pub(crate) fn abandon(&mut self, why: &str, draft: &mut Draft<'_>) {
-        let running = self.turns().running().next_back().or(self.abandoned_turn()).cloned();
-        self.edit().abandoned_turn = running;
-        self.lose_turns(why, draft);
+        let earlier = self.abandoned_turn().cloned();
+        let latest = self.lose_turns(why, draft);
+        self.edit().abandoned_turn = latest.or(earlier);
+    }
+
+    pub(crate) fn is_abandoned(&self, turn_id: &str) -> bool {
+        self.rest.abandoned_turn.as_deref() == Some(turn_id)
     }
 
     pub(crate) fn abandoned_turn(&self) -> Option<&Arc<str>> {
@@ -333,18 +373,15 @@ impl Ledger {
     }
 
     pub(crate) fn turn_key(&self, turn_id: &str) -> String {
-        format!("turn:{}:{turn_id}", self.rest.conversation)
+        turn_key(self.rest.conversation, turn_id)
     }
 
-    /// Whether the turn is surely none of this log's, as one of a deleted session under the same id.
-    /// It cannot tell once the owner's unanswered starts were forgotten, by a close or a move away.
+    /// Whether the turn is none of this log's, as one of a deleted session under the same id.
     pub(crate) fn is_foreign_turn(&self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
-        let knows_all = self.rest.conversation == 0 && !self.rest.may_have_returned;
-        let key = self.turn_key(turn_id);
-        knows_all
-            && self.times().created_at().is_some()
-            && !draft.knows(&key)
-            && draft.position_of(key).is_none()
+        let latest = self.rest.conversation;
+        let mut conversations = (latest.saturating_sub(SEARCHED_CONVERSATIONS)..=latest).rev();
+        conversations
+            .all(|conversation| draft.position_of(turn_key(conversation, turn_id)).is_none())
     }
 
     /// Whether the owner surely remembers the turn that started at this position.
@@ -356,26 +393,26 @@ impl Ledger {
 
     /// Takes a turn as accepted, and says whether it is open.
     pub(crate) fn confirm(&mut self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
-        let Some((input, is_parked)) = self.turns().start_of(turn_id) else {
+        let Some(held) = self.turns().start_of(turn_id).cloned() else {
             return self.turns().is_open(turn_id);
         };
-        let (key, rest) = (self.turn_key(turn_id), self.edit());
+        let key = self.turn_key(turn_id);
+        let rest = self.edit();
         if rest.closure == Closure::Closed {
             rest.closure = Closure::Open;
         }
-        rest.turns.remove(turn_id);
         rest.is_on_trial = false;
         if draft.knows(&key) {
+            rest.turns.remove(turn_id);
             return false;
         }
-        rest.turns.add_running(turn_id);
+        rest.turns.mark_running(turn_id);
         rest.abandoned_turn = None;
         let executor_id = rest.owner.as_deref().unwrap_or_default().to_owned();
         let started = StartedTurn { turn_id: turn_id.to_owned(), executor_id };
         draft.append(Record::TurnStarted(started.into()), Some(key));
-        let (key, parked) =
-            (input_key(&input.input_id), is_parked.then(|| draft.parked_input(turn_id)));
-        draft.append(Record::Input(parked.flatten().unwrap_or(input)), Some(key));
+        let input = draft.whole_input(&held);
+        draft.append(Record::Input(input), Some(input_key(&held.input().input_id)));
         true
     }
 
@@ -410,33 +447,37 @@ impl Ledger {
     }
 
     fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
+        // The agent may have acted on these, and once they are in the log they never run again.
+        for held in self.turns().inputs_in_doubt(&[]).filter(|held| held.input().turn_id == turn_id)
+        {
+            let input = draft.whole_input(held);
+            draft.append_once(Record::Input(input), input_key(&held.input().input_id));
+        }
         self.end_turn(turn_id, draft);
         for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, why) {
             draft.append(Record::Event(event.into()), None);
         }
     }
 
-    fn fail_running_turns(&mut self, why: &str, draft: &mut Draft<'_>) {
-        for turn_id in self.turns().running().cloned().collect::<Vec<_>>() {
-            self.fail_turn(&turn_id, why, draft);
+    /// Fails the running turns, and those whose start may have run. Gives the latest.
+    fn fail_turns(&mut self, why: &str, draft: &mut Draft<'_>) -> Option<Arc<str>> {
+        let running: Vec<_> = self.turns().running().cloned().collect();
+        let in_doubt = self.turns().starting(Doubt::AnswerLost);
+        for turn_id in running.iter().chain(&in_doubt) {
+            if self.confirm(turn_id, draft) {
+                self.fail_turn(turn_id, why, draft);
+            }
         }
+        if !in_doubt.is_empty() {
+            // If one never arrived, the executor would run a repeat of it.
+            self.edit().remembered_from = draft.next_position();
+        }
+        in_doubt.last().or(running.last()).cloned()
     }
 
-    fn lose_turns(&mut self, why: &str, draft: &mut Draft<'_>) {
-        self.fail_running_turns(why, draft);
-        self.turns_mut().raise_doubt(None, Doubt::ExecutorLost);
-    }
-
-    /// The turn that this input was sent to, if that went unanswered.
-    pub(crate) fn unanswered_input(&self, input_id: &str) -> Option<&Arc<str>> {
-        self.rest.unanswered_inputs.iter().find(|(id, _)| **id == *input_id).map(|(_, turn)| turn)
-    }
-
-    pub(crate) fn set_unanswered_input(&mut self, input_id: &str, turn_id: Option<&str>) {
-        let unanswered = &mut self.edit().unanswered_inputs;
-        unanswered.retain(|(id, _)| **id != *input_id);
-        let input = turn_id.map(|turn_id| (input_id.into(), turn_id.into()));
-        push_bounded(unanswered, input, MAX_UNANSWERED_INPUTS);
+    fn lose_turns(&mut self, why: &str, draft: &mut Draft<'_>) -> Option<Arc<str>> {
+        self.turns_mut().note_lost_connection();
+        self.fail_turns(why, draft)
     }
 
     pub(crate) fn closure(&self) -> &Closure {
@@ -474,13 +515,15 @@ impl Ledger {
     /// Only a close that the application asked for ends the history, and the ref that names it.
     pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
         let (is_asked, start) = (matches!(self.closure(), Closure::Asked(_)), self.history_start());
-        self.fail_running_turns("the session was closed", draft);
+        self.fail_turns("the session was closed", draft);
         self.begin_epoch(draft);
         self.set_closure(Closure::Closed, None);
         let rest = self.edit();
-        rest.turns.drop_unanswered();
+        rest.turns.drop_lapsed();
         rest.conversation += 1;
-        (rest.earlier_owners, rest.unanswered_inputs) = Default::default();
+        if is_asked {
+            rest.earlier_owners.clear();
+        }
         (rest.abandoned_turn, rest.was_last_close_asked) = (None, is_asked);
         rest.session_ref.take_if(|_| is_asked);
         let ended = SessionEndedParams::new(reason, draft.session_id());

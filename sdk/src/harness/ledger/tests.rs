@@ -1,8 +1,9 @@
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use serde_json::json;
 
-use super::calls::{Attempt, Plan, Recorded};
+use super::calls::{Attempt, Intent, Plan, Recorded};
 use super::draft::{Answer, Draft, input_key};
 use super::entry::Received;
 use super::reports;
@@ -16,9 +17,15 @@ use crate::protocol::types::{
 
 static EXECUTORS: LazyLock<[Arc<str>; 2]> = LazyLock::new(|| ["a".into(), "b".into()]);
 
-/// A connection that registered without the session.
+/// A connection of a new process, which registered without the session.
 fn on(executor: usize, generation: u64) -> Caller<'static> {
-    Caller { executor_id: &EXECUTORS[executor], generation, listed_session: false }
+    Caller {
+        executor_id: &EXECUTORS[executor],
+        generation,
+        listed_session: false,
+        process: generation,
+        lease: Duration::from_secs(60),
+    }
 }
 
 fn failed<T>(kind: ErrorKind) -> Result<T> {
@@ -37,12 +44,15 @@ impl Session {
         &mut self,
         to: Caller<'_>,
         params: &M::Params,
-        answer: Result<M::Result>,
+        mut answer: Result<M::Result>,
     ) -> Result<Plan<M::Result>> {
         let id = &crate::support::new_id("call");
-        let attempt = Attempt::<M> { to, params, id, is_guarded: false };
+        let attempt =
+            Attempt::<M> { to, params, id, intent: Intent::Plain, has_closed_first: true };
         let plan = M::before(&attempt, &mut self.0, &mut self.1)?;
-        matches!(plan, Plan::Send).then(|| M::after(&attempt, &answer, &mut self.0, &mut self.1));
+        if let Plan::Send(ordinal) = plan {
+            M::after(&attempt, ordinal, &mut answer, &mut self.0, &mut self.1);
+        }
         Ok(plan)
     }
 
@@ -86,17 +96,24 @@ fn the_next_event_is_stored_a_repeat_is_acked_and_a_gap_is_named() {
 }
 
 #[test]
-fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone_and_an_event_proves_it() {
-    for is_moved in [false, true] {
+fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone_and_then_never_runs_again() {
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", false).unwrap();
+    assert_eq!(session.start(on(1, 1), "u", true).unwrap_err().code(), Some(Code::CONFLICT));
+    session.0.expire("a", 1, &mut session.1);
+    // Its start, its input, an error and the idle event.
+    assert_eq!((session.0.holder(), session.1.next_position()), (None, 4));
+    let back = Caller { listed_session: true, process: 1, ..on(0, 2) };
+    assert!(matches!(session.start(back, "t", true), Ok(Plan::Answer(_))));
+}
+
+#[test]
+fn a_start_in_doubt_is_sent_again_only_to_the_process_that_would_remember_it() {
+    for (process, is_sent) in [(1, true), (2, false)] {
         let mut session = Session::new();
         session.start(on(0, 1), "t", false).unwrap();
-        assert_eq!(session.start(on(1, 1), "u", true).unwrap_err().code(), Some(Code::CONFLICT));
-        session.0.expire("a", 1, &mut session.1);
-        assert_eq!((session.0.holder(), session.1.next_position()), (None, 0));
-        is_moved.then(|| session.start(on(1, 1), "u", true).unwrap());
-        let refusal = session.say(Caller { listed_session: true, ..on(0, 2) }, 1).err();
-        assert_eq!(refusal.and_then(|it| it.code()), is_moved.then_some(Code::FORBIDDEN));
-        assert_eq!(session.running(), [if is_moved { "u" } else { "t" }]);
+        let plan = session.start(Caller { process, ..on(0, 2) }, "t", true).unwrap();
+        assert_eq!(matches!(plan, Plan::Send(_)), is_sent);
     }
 }
 
@@ -150,7 +167,13 @@ fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
     let log = [Answer::Position(input_key("logged"), Some(1))];
     let refusals = ["starting", "logged", "new"].map(|input_id| {
         let params = &TurnInputParams::new(Vec::new(), input_id, "s", "t");
-        let attempt = Attempt::<TurnInput> { to: on(0, 1), params, id: "call", is_guarded: true };
+        let attempt = Attempt::<TurnInput> {
+            to: on(0, 1),
+            params,
+            id: "call",
+            intent: Intent::Guarded,
+            has_closed_first: true,
+        };
         let plan = TurnInput::before(&attempt, &mut session.0, &mut Draft::new("s", 2, 0, &log));
         plan.err().and_then(|error| error.code())
     });
@@ -158,17 +181,11 @@ fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
 }
 
 #[test]
-fn an_event_of_an_unknown_turn_is_refused_unless_its_start_may_have_been_forgotten() {
+fn an_event_of_an_unknown_turn_is_refused_also_after_a_close() {
     let mut session = Session::new();
-    session.0.note_activity(None, 1);
-    session.start(on(0, 1), "t", false).unwrap();
-    session.0.expire("a", 1, &mut session.1);
-    session.start(on(1, 1), "u", true).unwrap();
-    assert_eq!(session.say(on(1, 1), 1).unwrap_err().code(), Some(Code::SESSION_NOT_ACTIVE));
-
-    session.0.expire("b", 1, &mut session.1);
-    session.start(on(0, 2), "v", true).unwrap();
-    assert_eq!(session.say(on(0, 2), 1).unwrap(), 1);
+    session.start(on(0, 1), "u", true).unwrap();
+    session.close(Ok(SessionCloseResult::new(true)));
+    assert_eq!(session.say(on(0, 1), 1).unwrap_err().code(), Some(Code::SESSION_NOT_ACTIVE));
 }
 
 #[test]

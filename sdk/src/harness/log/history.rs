@@ -1,5 +1,6 @@
 //! Fills a page of a session's history from its log.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +8,8 @@ use std::time::Duration;
 use super::session_log::SessionLog;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::ledger::entry::Record;
-use crate::harness::ledger::history::{Page, is_an_asked_close};
-use crate::harness::ledger::state::Caller;
+use crate::harness::ledger::history::{Page, PageBuilder, is_an_asked_close};
+use crate::harness::ledger::state::{Caller, Ledger};
 use crate::protocol::types::SessionHistoryParams;
 
 /// A store bounds a read by the number of entries alone, and one can have 16 MiB. So a read takes
@@ -46,13 +47,13 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub(crate) async fn page<'a>(
+pub(crate) async fn page(
     log: &SessionLog,
     caller: Caller<'_>,
-    params: &'a SessionHistoryParams,
-) -> Result<Page<'a>> {
+    params: &SessionHistoryParams,
+) -> Result<Page> {
     let opened = log.transact(Duration::ZERO, |ledger, draft| {
-        Ok((Page::open(params, caller, ledger, draft)?, ledger.history_start()))
+        Ok((PageBuilder::open(params, caller, ledger, draft)?, ledger.history_start()))
     });
     let (mut page, start) = opened.await?;
     let start = match start {
@@ -65,7 +66,7 @@ pub(crate) async fn page<'a>(
             break;
         }
     }
-    Ok(page)
+    Ok(page.finish())
 }
 
 /// Searches a log that release 0.1 has closed before, once.
@@ -80,4 +81,26 @@ async fn find_start(log: &SessionLog, end: u64) -> Result<u64> {
         Ok(start)
     });
     noted.await
+}
+
+/// The executors other than its owner that have had the present conversation. The ledger names the
+/// latest few, and the log all.
+pub(crate) async fn earlier_owners(
+    log: &SessionLog,
+    ledger: &Ledger,
+) -> Result<BTreeSet<Arc<str>>> {
+    let mut owners: BTreeSet<_> = ledger.earlier_owners().iter().cloned().collect();
+    if ledger.may_have_forgotten_owners() {
+        let mut reader =
+            Reader::new(log, ledger.history_start().unwrap_or(0)..ledger.next_position());
+        while let Some(entries) = reader.next().await? {
+            for (_, json) in entries {
+                if let Record::TurnStarted(turn) = Record::from_json(&json) {
+                    owners.insert(turn.executor_id.as_str().into());
+                }
+            }
+        }
+    }
+    owners.retain(|owner| Some(owner) != ledger.owner());
+    Ok(owners)
 }

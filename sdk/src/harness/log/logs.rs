@@ -6,9 +6,9 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::records::{DELETED_AT, Records, SESSION_PREFIX};
+use super::records::{DELETED_AT, Records};
 use super::session_log::{Live, Observer, SessionLog};
-use super::storage::Storage;
+use super::storage::{SESSION_PREFIX, Storage};
 use crate::error::Result;
 use crate::harness::ledger::draft::Draft;
 use crate::harness::ledger::state::Ledger;

@@ -2,6 +2,7 @@
 
 pub(super) mod history;
 pub(super) mod logs;
+pub(super) mod notices;
 pub(super) mod records;
 pub(super) mod session_log;
 pub(super) mod storage;

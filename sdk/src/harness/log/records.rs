@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::storage::Storage;
+use super::notices::NoticeQueue;
+use super::storage::{SESSION_PREFIX, Storage};
 use crate::error::Result;
 use crate::harness::ledger::draft::{Answer, Question};
 use crate::harness::ledger::state::Ledger;
@@ -12,8 +13,6 @@ use crate::harness::store::{Commit, Committed};
 use crate::json::to_json;
 use crate::protocol::types::TurnInputParams;
 
-/// Sessions share the store's ids with other records.
-pub(crate) const SESSION_PREFIX: &str = "session:";
 /// Where a tombstone stands in the store's list, so that a sweep finds what a crash has left.
 pub(crate) const DELETED_AT: u64 = 0;
 
@@ -37,8 +36,8 @@ impl Records {
         &self.store_id[SESSION_PREFIX.len()..]
     }
 
-    fn parking_id(&self, turn_id: &str) -> String {
-        format!("input:{}:{}:{turn_id}", self.id().len(), self.id())
+    fn parking_id(&self, name: &str) -> String {
+        format!("input:{}:{}:{name}", self.id().len(), self.id())
     }
 
     pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Arc<str>>> {
@@ -60,8 +59,8 @@ impl Records {
         };
         let tombstone: Tombstone = serde_json::from_str(&stored.state).map_err(|_| unreadable)?;
         on_tombstone();
-        for turn_id in &tombstone.deleted_with_parked {
-            self.unpark(turn_id).await?;
+        for name in &tombstone.deleted_with_parked {
+            self.unpark(name).await?;
         }
         self.storage.erase(&self.store_id, stored.version).await.map(|()| None)
     }
@@ -82,8 +81,7 @@ impl Records {
 
     /// Puts a tombstone in the ledger's place, and says whether `version` still held.
     pub(crate) async fn bury(&self, version: u64, ledger: &Ledger) -> Result<bool> {
-        let tombstone =
-            Tombstone { deleted_with_parked: ledger.turns().parked().cloned().collect() };
+        let tombstone = Tombstone { deleted_with_parked: ledger.turns().parked().collect() };
         self.commit(Commit {
             active_at: Some(DELETED_AT),
             ..self.step(version, to_json(&tombstone))
@@ -91,12 +89,12 @@ impl Records {
         .await
     }
 
-    pub(crate) async fn park(&self, input: &TurnInputParams) -> Result<()> {
-        self.storage.overwrite(&self.parking_id(&input.turn_id), to_json(input)).await
+    pub(crate) async fn park(&self, name: &str, input: &TurnInputParams) -> Result<()> {
+        self.storage.overwrite(&self.parking_id(name), to_json(input)).await
     }
 
-    pub(crate) async fn unpark(&self, turn_id: &str) -> Result<()> {
-        self.storage.clear(&self.parking_id(turn_id)).await
+    pub(crate) async fn unpark(&self, name: &str) -> Result<()> {
+        self.storage.clear(&self.parking_id(name)).await
     }
 
     pub(crate) async fn look_up(
@@ -110,11 +108,14 @@ impl Records {
                     let position = self.find(&key).await?;
                     Answer::Position(key, position)
                 }
-                Question::ParkedInputOfTurn(turn_id) => {
-                    let id = self.parking_id(&turn_id);
+                Question::OwedClose(executor_id) => Answer::OwedClose(
+                    NoticeQueue::of(&self.storage, &executor_id).find(self.id()).await?,
+                ),
+                Question::ParkedInput(name) => {
+                    let id = self.parking_id(&name);
                     let parked = self.storage.ask(|store| store.load(&id)).await?;
                     Answer::ParkedInput(
-                        turn_id,
+                        name,
                         parked.and_then(|it| serde_json::from_str(&it.state).ok()),
                     )
                 }

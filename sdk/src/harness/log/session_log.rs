@@ -22,7 +22,7 @@ const LIVE_CAPACITY: usize = 256;
 /// A larger entry or delta is not held for a slow subscriber.
 const MAX_LIVE_BYTES: usize = 128 << 10;
 const MAX_CONFLICTS: usize = 32;
-/// Above this, the inputs of unanswered starts are parked.
+/// Above this, unanswered inputs are parked.
 const MAX_STATE_BYTES: usize = 2 << 10;
 
 /// Is told what happens in this process, in each session's order.
@@ -172,11 +172,9 @@ impl SessionLog {
             }
             let active_at = ledger.note_activity((version > 0).then_some(&earlier), now);
             let mut state = ledger.to_json();
-            if state.len() > MAX_STATE_BYTES
-                && ledger.turns().ids().count() > ledger.turns().running().count()
-            {
-                for input in ledger.turns_mut().park_inputs(earlier.turns()) {
-                    Box::pin(self.records.park(&input)).await?;
+            if state.len() > MAX_STATE_BYTES {
+                for (name, input) in ledger.turns_mut().park_inputs(earlier.turns()) {
+                    Box::pin(self.records.park(&name, &input)).await?;
                     state = ledger.to_json();
                 }
             }
@@ -194,10 +192,10 @@ impl SessionLog {
             }
             let first = Place { position: earlier.next_position(), ..end_of(&ledger) };
             self.announce(first, now, records, size <= MAX_LIVE_BYTES);
-            for turn_id in
-                earlier.turns().parked().filter(|id| ledger.turns().start_of(id).is_none())
-            {
-                let _ = Box::pin(self.records.unpark(turn_id)).await;
+            for name in Vec::from_iter(earlier.turns().parked()) {
+                if ledger.turns().parked().all(|kept| kept != name) {
+                    let _ = Box::pin(self.records.unpark(&name)).await;
+                }
             }
             *cached = Some((version, ledger));
             return outcome;

@@ -11,6 +11,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::harness::store::{Commit, Committed, Listed, Relay, Store, StoreError, Versioned};
 use crate::support::{Counter, micros_now};
 
+/// Sessions share the store's ids with other records.
+pub(crate) const SESSION_PREFIX: &str = "session:";
+const PROBE_ID: &str = "probe:";
+
 type Call<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 type Changed<'a> = &'a (dyn Fn(Option<&str>) + Send + Sync);
 
@@ -77,11 +81,23 @@ pub(crate) struct Storage {
     timeout: Duration,
     failures: Counter,
     events_stored: Counter,
+    queue_writer: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Storage {
     pub(crate) fn new(store: Arc<dyn DynStore>, timeout: Duration) -> Self {
-        Self { store, timeout, failures: Counter::default(), events_stored: Counter::default() }
+        Self {
+            store,
+            timeout,
+            failures: Counter::default(),
+            events_stored: Counter::default(),
+            queue_writer: Arc::default(),
+        }
+    }
+
+    /// Held to change a queue of notices, so that a burst of deletes does not conflict with itself.
+    pub(crate) fn queue_writer(&self) -> &tokio::sync::Mutex<()> {
+        &self.queue_writer
     }
 
     pub(crate) fn failures(&self) -> u64 {
@@ -146,6 +162,23 @@ impl Storage {
             Some(stored) => self.save(id, stored.version + 1, "null".into()).await.map(drop),
             None => Ok(()),
         }
+    }
+
+    /// The sessions with an open turn, each with its holder: those of one holder, or all.
+    pub(crate) async fn open_sessions(
+        &self,
+        holder: Option<&str>,
+    ) -> Result<Vec<(String, String)>> {
+        let open = self.ask(|store| store.list_open(holder)).await?;
+        let session = |(id, holder): (String, String)| {
+            Some((id.strip_prefix(SESSION_PREFIX)?.to_owned(), holder))
+        };
+        Ok(open.into_iter().filter_map(session).collect())
+    }
+
+    /// Fails if the store takes no writes. Nobody could then renew a lease, so none may run out.
+    pub(crate) async fn require_writable(&self) -> Result<()> {
+        self.overwrite(PROBE_ID, "null".into()).await
     }
 
     pub(crate) async fn erase(&self, id: &str, version: u64) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::gate::Gate;
@@ -37,6 +37,8 @@ use crate::support::{decode, is_valid_id, lock, millis, require, require_ids, ti
 
 /// What a token that never expires is said to last.
 const LONG_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
+/// For one connection. Each is held in memory until it can be written.
+const HISTORY_PAGES_AT_A_TIME: usize = 8;
 
 pub(crate) type Routes = Router<Arc<Guest>>;
 pub(super) type Registering = (ExecutorRegisterParams, Reply);
@@ -49,6 +51,7 @@ pub(crate) struct Guest {
     hooks: Arc<dyn Hooks>,
     on_register: Mutex<Option<oneshot::Sender<Registering>>>,
     token_expiry: watch::Sender<Option<Instant>>,
+    history_places: Semaphore,
 }
 
 /// Adds the sdk's own routes to the user's.
@@ -97,7 +100,10 @@ pub(crate) fn add_own(router: &mut Routes) {
     });
     router.offer::<m::SessionHistory>(|it, params, reply| {
         let it = it.clone();
-        run_in_order(async move { reply.send(it.history(&params).await.map_err(without_details)) });
+        run_in_order(async move {
+            let _place = it.history_places.acquire().await;
+            reply.send_when_room(it.history(&params).await.map_err(without_details)).await;
+        });
     });
     // The user's route gets the events that are not an agent's.
     router.wrap::<m::SessionEvent>(|users| {
@@ -165,7 +171,15 @@ impl Guest {
         let token_expiry = watch::Sender::new(token_life.map(|life| Instant::now() + life));
         let on_register = Mutex::new(Some(on_register));
         (
-            Arc::new(Self { connection, members, gate, hooks, on_register, token_expiry }),
+            Arc::new(Self {
+                connection,
+                members,
+                gate,
+                hooks,
+                on_register,
+                token_expiry,
+                history_places: Semaphore::new(HISTORY_PAGES_AT_A_TIME),
+            }),
             registering,
         )
     }
@@ -174,7 +188,7 @@ impl Guest {
         &self.connection
     }
 
-    pub(super) fn members(&self) -> &Members {
+    pub(super) fn members(&self) -> &Arc<Members> {
         &self.members
     }
 
@@ -218,8 +232,12 @@ impl Guest {
                 Err(error) => return reply.fail(&error),
             };
             let ids = [&event.stored().session_id, &event.stored().event_id];
-            let acked =
-                it.as_owner(ids, |ledger, draft| reports::event(&event, ledger, draft)).await;
+            let in_flight = it.connection.attempts_in_flight(ids[0]);
+            let step = |ledger: &mut Ledger, draft: &mut Draft<'_>| {
+                reports::require_settled_inputs(&event.stored().turn_id, &in_flight, ledger)?;
+                reports::event(&event, ledger, draft)
+            };
+            let acked = it.as_owner(ids, step).await;
             reply.send(acked.map(|acked| ack(ids[1], acked)).map_err(without_details));
         });
     }
@@ -247,7 +265,9 @@ impl Guest {
             _ => require(InteractionKind::known().contains(&params.kind), "that kind is unknown"),
         }?;
         let ids = [&params.session_id, &params.interaction_id];
+        let in_flight = self.connection.attempts_in_flight(&params.session_id);
         self.as_owner(ids, |ledger, draft| {
+            reports::require_settled_inputs(&params.turn_id, &in_flight, ledger)?;
             reports::open_interaction((&params, &received), ledger, draft)
         })
         .await?;
@@ -263,7 +283,7 @@ impl Guest {
         self.members.logs().change(&params.session_id, step).await.map(|()| Ack::new(true))
     }
 
-    async fn history<'a>(&self, params: &'a SessionHistoryParams) -> Result<Page<'a>> {
+    async fn history(&self, params: &SessionHistoryParams) -> Result<Page> {
         require_ids([&params.session_id, &params.turn_id])?;
         let log = self.members.logs().open(&params.session_id);
         history::page(&log, self.connection.caller(&params.session_id), params).await

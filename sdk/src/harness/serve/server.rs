@@ -159,7 +159,8 @@ impl Server {
         let socket = Socket::new(stream, unread, Role::Server, settings.max_frame_bytes);
         let peer = Peer::new("h_", settings.request_timeout, MAX_IN_FLIGHT);
         peer.count_refusals_in(self.members.refusals());
-        let connection = Connection::new(identity.executor_id().clone(), peer.clone(), protocol);
+        let connection =
+            Connection::new(identity.executor_id().clone(), peer.clone(), protocol, settings.lease);
         let shared = (self.members.clone(), self.gate.clone(), self.hooks.clone());
         let guest = Guest::new(connection.into(), shared, identity.lifetime());
         tokio::spawn(socket::serve((socket, peer), guest, self.routes.clone()))

@@ -9,6 +9,8 @@ use tracing::Instrument;
 
 use super::routes::{Guest, Registering, Routes, without_details};
 use crate::error::{Error, Result};
+use crate::harness::cluster::connection::process_of;
+use crate::harness::cluster::redelivery::keep_redelivering;
 use crate::harness::ledger::entry::Received;
 use crate::protocol::methods::{self as m, Kind, Method};
 use crate::protocol::stubs::Refusal;
@@ -16,7 +18,7 @@ use crate::protocol::types::{
     ExecutorRegisterParams, ExecutorRegisterResult, JsonRpcErrorCode as Code, Limits,
 };
 use crate::rpc::{Inbound, Peer, Reply, Socket, close, drive};
-use crate::support::{millis, new_id, timestamp_in};
+use crate::support::{millis, timestamp_in};
 
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Requests that one connection may have in flight, in each direction. Heartbeats are on top.
@@ -86,28 +88,29 @@ pub(super) async fn serve(
         let Ok(Ok((params, reply))) = timeout(REGISTER_TIMEOUT, registering).await else {
             return peer.close(close::POLICY, "executor.register did not come in time");
         };
-        let withdrawn = match register(&guest, params).await {
-            Ok(withdrawn) => withdrawn,
-            Err(error) => {
-                reply.fail(&error);
-                let is_protocol = error.code() == Some(Code::UNSUPPORTED_PROTOCOL);
-                let code = if is_protocol { close::UNSUPPORTED_PROTOCOL } else { close::REFUSED };
-                return peer.close(code, "registration failed");
-            }
-        };
-        let greet = || {
-            reply.ok(&greeting(&guest));
-            withdrawn.iter().for_each(|session_id| drop(connection.withdraw(session_id)));
-        };
-        if !members.join(connection, greet) {
+        if let Err(error) = register(&guest, params).await {
+            reply.fail(&error);
+            let is_protocol = error.code() == Some(Code::UNSUPPORTED_PROTOCOL);
+            let code = if is_protocol { close::UNSUPPORTED_PROTOCOL } else { close::REFUSED };
+            return peer.close(code, "registration failed");
+        }
+        if !members.join(connection, || reply.ok(&greeting(&guest))) {
             return;
         }
         tracing::info!(generation = connection.generation(), "registered");
         guest.tell_registered();
         let leases = members.leases();
+        let upkeep = async {
+            tokio::join!(
+                leases.review(connection),
+                leases.keep(connection),
+                leases.keep_delivering_notices(connection),
+                keep_redelivering(members, connection)
+            )
+        };
         tokio::select! {
             biased;
-            _ = async { tokio::join!(leases.review(connection), leases.keep(connection), leases.keep_running_errands(connection)) } => {}
+            _ = upkeep => {}
             () = guest.token_expired() => peer.close(close::TOKEN_EXPIRED, "token expired"),
         }
     };
@@ -121,8 +124,7 @@ pub(super) async fn serve(
     let _ = driver.await;
 }
 
-/// Gives the sessions that the executor must close first.
-async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<Vec<String>> {
+async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<()> {
     let (connection, resume) = (guest.connection(), params.resume.unwrap_or_default());
     let (executor_id, protocol) = (connection.executor_id(), connection.protocol());
     if params.protocol.as_str() != protocol {
@@ -139,11 +141,19 @@ async fn register(guest: &Guest, params: ExecutorRegisterParams) -> Result<Vec<S
             "resume names an executor that is not the token's",
         ));
     }
-    let leases = guest.members().leases();
-    let generation = leases.take(executor_id).await.map_err(without_details)?;
-    let withdrawn = leases.withdrawn(executor_id).await.map_err(without_details)?;
-    connection.register(generation, params.executor, &resume.active_sessions.unwrap_or_default());
-    Ok(withdrawn)
+    let process = process_of(resume.last_connection_id.as_deref());
+    let taken =
+        guest.members().leases().take(executor_id, process).await.map_err(without_details)?;
+    if taken.is_draining {
+        connection.drain();
+    }
+    connection.register(
+        taken.generation,
+        process,
+        params.executor,
+        &resume.active_sessions.unwrap_or_default(),
+    );
+    Ok(())
 }
 
 fn greeting(guest: &Guest) -> ExecutorRegisterResult {
@@ -153,11 +163,11 @@ fn greeting(guest: &Guest) -> ExecutorRegisterResult {
     // All but the requests in flight concern tools that an application would serve itself.
     let limits = Limits::new(frame_bytes, 4, MAX_IN_FLIGHT as i64, 1 << 20, 1 << 16, 16);
     let (id, executor_id, now) =
-        (new_id("conn"), &**connection.executor_id(), timestamp_in(Duration::ZERO));
+        (connection.make_id(), &**connection.executor_id(), timestamp_in(Duration::ZERO));
     let (heartbeat, lease) = (millis(settings.heartbeat), millis(settings.lease));
     ExecutorRegisterResult::new(
         id,
-        false,
+        connection.is_draining(),
         executor_id,
         heartbeat,
         lease,

@@ -12,7 +12,7 @@ use crate::ErrorKind;
 use crate::error::Result;
 use crate::harness::cluster::letters::{Manner, Topic};
 use crate::harness::cluster::members::Members;
-use crate::harness::cluster::remote::{Remote, require_fresh};
+use crate::harness::cluster::remote::require_fresh;
 use crate::harness::ledger::entry::{Entry, Record};
 use crate::harness::ledger::state::Ledger;
 use crate::harness::log::subscription::Subscription;
@@ -98,12 +98,12 @@ impl Session {
     /// # Errors
     /// [`ErrorKind::Invalid`] for a new session that was got from neither an executor nor a pool.
     /// [`ErrorKind::Refused`] for a file, unless the agent has declared `file_inputs`, and as busy
-    /// (-32009) if a pool has had no room for that long. After
+    /// (-32009) if a pool has had no room for that long. A conflict (-32013) if the message has other
+    /// metadata or config than the running turn, unless it may
+    /// [steer anyway](UserMessage::steer_anyway). After
     /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`].
     pub async fn send(&self, message: impl Into<UserMessage>) -> Result<Sent> {
-        Sending::new(&self.members, &self.destination, message.into().into_start(&self.id))
-            .run()
-            .await
+        Sending::new(&self.members, &self.destination, message.into(), &self.id).run().await
     }
 
     async fn call_owner<M: Method>(&self, params: &M::Params) -> Result<M::Result> {
@@ -153,7 +153,7 @@ impl Session {
             next_position: ledger.next_position(),
             ..Pending::default()
         };
-        for position in ledger.waits().positions() {
+        for position in ledger.waits().unanswered_positions() {
             match self.record_at(position).await? {
                 Some(Record::Interaction(request)) => pending.interactions.push((*request).clone()),
                 Some(Record::Event(stored)) => {
@@ -232,7 +232,8 @@ impl Session {
 
     /// Ends the conversation, and says whether its executor had it. The log stays, and a later
     /// message begins a new conversation in it. The agent's `close_session` is called also if it
-    /// has restarted since, and on the connected executors that the session has moved away from.
+    /// has restarted since, and on the executors that the session has moved away from, once they
+    /// are connected.
     ///
     /// # Errors
     /// Those of [any call](Executor).
@@ -240,9 +241,7 @@ impl Session {
         let params = SessionCloseParams::new(reason, &*self.id);
         let mut ledger = self.ledger().await?;
         while let Ok(owner) = owner_in(&self.members, &ledger) {
-            for executor_id in ledger.earlier_owners() {
-                Remote::new(&self.members, executor_id).tell::<m::SessionClose>(&params);
-            }
+            removal::close_on_earlier_owners(&self.members, &self.id, &ledger, reason).await?;
             let closed = owner.call::<m::SessionClose>(&params, Manner::Plain).await?.closed;
             // If the session moved first, the close has left no mark, and must follow it.
             let before = std::mem::replace(&mut ledger, self.ledger().await?);

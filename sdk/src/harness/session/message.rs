@@ -3,51 +3,68 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::harness::ledger::digest::digest;
 use crate::protocol::types::{
     AgentInputBlock, AgentInputBlockType, AgentTurnConfig, TurnStartParams,
 };
-use crate::support::{millis, new_id};
+use crate::support::{MAX_ID_BYTES, millis, new_id};
 
 /// What a user says, and the settings of the turn if it starts one. Make one from text or from
 /// input blocks. It has an id, so sending a clone of it again adds nothing.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct UserMessage(TurnStartParams);
+pub struct UserMessage {
+    start: TurnStartParams,
+    may_steer_anyway: bool,
+}
 
 impl UserMessage {
     /// Replaces the id that the sdk made up, such as with a request's idempotency key.
     pub fn with_id(mut self, input_id: impl Into<String>) -> Self {
-        self.0.input_id = input_id.into();
+        self.start.input_id = input_id.into();
         self
     }
 
     /// Sets the model, the system prompt, the custom tools and so on.
     pub fn with_config(self, config: AgentTurnConfig) -> Self {
-        Self(self.0.with_config(config))
+        Self { start: self.start.with_config(config), ..self }
     }
 
-    /// Sets the turn's metadata. It is never stored, so it may hold credentials.
+    /// Sets the turn's metadata. Only a salted digest of it is stored, so it may hold credentials.
     pub fn with_metadata(self, metadata: BTreeMap<String, String>) -> Self {
-        Self(self.0.with_metadata(metadata))
+        Self { start: self.start.with_metadata(metadata), ..self }
     }
 
-    /// Has the executor fail the turn after this time.
+    /// Has the executor fail the turn after this time, if the message starts one.
     pub fn with_deadline(self, deadline: Duration) -> Self {
-        Self(self.0.with_deadline_ms(millis(deadline)))
+        Self { start: self.start.with_deadline_ms(millis(deadline)), ..self }
+    }
+
+    /// Lets it steer a running turn whose metadata or config differs from its own. It then runs under
+    /// that turn's credentials and policy. Without this, `send` refuses it with -32013.
+    pub fn steer_anyway(self) -> Self {
+        Self { may_steer_anyway: true, ..self }
+    }
+
+    pub(super) fn may_steer_anyway(&self) -> bool {
+        self.may_steer_anyway
     }
 
     pub(super) fn into_start(self, session_id: &str) -> TurnStartParams {
-        let mut start = self.0;
+        let mut start = self.start;
         start.session_id = session_id.to_owned();
         // From the message's id, so that a repeat names the same turn.
         start.turn_id = format!("turn_{}", start.input_id);
+        if start.turn_id.len() > MAX_ID_BYTES {
+            start.turn_id = format!("turn_{}", digest("", &start.input_id));
+        }
         start
     }
 }
 
 impl From<Vec<AgentInputBlock>> for UserMessage {
     fn from(input: Vec<AgentInputBlock>) -> Self {
-        Self(TurnStartParams::new(input, new_id("in"), "", ""))
+        Self { start: TurnStartParams::new(input, new_id("in"), "", ""), may_steer_anyway: false }
     }
 }
 

@@ -2,23 +2,27 @@
 
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::harness::cluster::errands::Errands;
+use crate::error::{Error, Result};
+
 use crate::harness::cluster::letters::Manner;
 use crate::harness::cluster::members::Members;
 use crate::harness::cluster::remote::Remote;
 use crate::harness::ledger::calls::require_no_open_turn;
 use crate::harness::ledger::state::{Closure, Ledger};
+use crate::harness::log::history;
+use crate::harness::log::notices::WITHDRAWN;
 use crate::harness::store::StoreError;
 use crate::protocol::methods::{SessionClose, TurnCancel};
 use crate::protocol::types::{JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams};
+
+const DELETED: &str = "deleted";
 
 pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<bool> {
     let logs = members.logs();
     let holder = logs.change(session_id, |ledger, _| ledger.holder().cloned()).await?;
     let Some(holder) = holder else { return Ok(false) };
     // First, since a link that looks alive may not carry the cancel.
-    Errands::add(logs.storage(), &holder, session_id).await?;
+    Remote::new(members, &holder).leave_notice(session_id, WITHDRAWN).await?;
     let abandoned = logs.change(session_id, |ledger, draft| {
         let is_held = ledger.holder() == Some(&holder);
         let turns: Vec<_> = ledger.turns().ids().filter(|_| is_held).cloned().collect();
@@ -53,27 +57,58 @@ pub(super) async fn delete(
     let (true, Some(owner)) = (is_meant(&ledger, 0)?, ledger.owner()) else { return Ok(false) };
 
     // Or the next turn under this id would go on with what an executor holds.
-    let (close, mut unreached) = (SessionCloseParams::new("deleted", session_id), Vec::new());
+    close_on_earlier_owners(members, session_id, &ledger, DELETED).await?;
     if *ledger.closure() != Closure::Closed || !ledger.was_last_close_asked() {
-        match Remote::new(members, owner).call::<SessionClose>(&close, Manner::Guarded).await {
+        let owner = Remote::new(members, owner);
+        match owner
+            .call::<SessionClose>(&SessionCloseParams::new(DELETED, session_id), Manner::Guarded)
+            .await
+        {
+            Ok(_) => {}
             Err(error) if error.code() == Some(Code::CONFLICT) => return Err(error),
-            closed => unreached.extend(closed.is_err().then_some(owner)),
+            Err(_) => owe_close(&owner, session_id).await?,
         }
     }
-    for executor_id in ledger.earlier_owners() {
-        let executor = Remote::new(members, executor_id);
-        executor.tell::<SessionClose>(&close);
-        unreached.extend(executor.presence().is_none().then_some(executor_id));
-    }
-    // Both before and after: a failure may come between, and an errand that is run early is void.
-    let leave_errands = async || {
-        for executor_id in &unreached {
-            Errands::add(members.logs().storage(), executor_id, session_id).await?;
-        }
-        Result::Ok(())
-    };
-    leave_errands().await?;
     // The close is one more entry.
-    let is_deleted = members.logs().open(session_id).delete(|ledger| is_meant(ledger, 1)).await;
-    leave_errands().await.and(is_deleted)
+    members
+        .logs()
+        .open(session_id)
+        .delete(|ledger| {
+            if ledger.owner() != Some(owner) {
+                return Err(Error::refused(Code::CONFLICT, "the session has moved"));
+            }
+            is_meant(ledger, 1)
+        })
+        .await
+}
+
+/// For an owner that is out of reach. The ledger says so first, or a notice that came before the
+/// delete would find nothing to close.
+async fn owe_close(owner: &Remote, session_id: &str) -> Result<()> {
+    let asked = owner.members().logs().transact(session_id, |ledger, _| {
+        require_no_open_turn(ledger)?;
+        if ledger.owner().is_some() {
+            ledger.set_closure(Closure::Asked(DELETED.into()), None);
+        }
+        Ok(())
+    });
+    asked.await?;
+    owner.leave_notice(session_id, DELETED).await?;
+    owner.hasten_notices();
+    Ok(())
+}
+
+/// Those that are away are told when they return.
+pub(super) async fn close_on_earlier_owners(
+    members: &Arc<Members>,
+    session_id: &str,
+    ledger: &Ledger,
+    reason: &str,
+) -> Result<()> {
+    for executor_id in history::earlier_owners(&members.logs().open(session_id), ledger).await? {
+        let executor = Remote::new(members, &executor_id);
+        executor.leave_notice(session_id, reason).await?;
+        executor.hasten_notices();
+    }
+    Ok(())
 }

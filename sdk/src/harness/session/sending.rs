@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::message::Sent;
+use super::message::{Sent, UserMessage};
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::cluster::letters::Manner;
 use crate::harness::cluster::members::Members;
 use crate::harness::cluster::placement::Placement;
 use crate::harness::cluster::remote::Remote;
+use crate::harness::ledger::attempts::{LARGE_BYTES, MAX_ATTEMPTS_IF_LARGE};
 use crate::harness::ledger::draft::input_key;
 use crate::harness::ledger::entry::{Entry, Record};
 use crate::harness::ledger::state::Ledger;
@@ -19,14 +20,11 @@ use crate::protocol::methods::TurnCancel;
 use crate::protocol::types::{
     JsonRpcErrorCode as Code, TurnCancelParams, TurnInputParams, TurnStartParams,
 };
+use crate::reasons;
 use crate::support::Backoff;
 
 /// For a turn that is about to end, a connection about to return, or a pool about to have room.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
-
-/// An executor that cannot read a large request may just drop the connection, each time.
-const LARGE_BYTES: usize = 1 << 20;
-const MAX_LOSSES_IF_LARGE: u32 = 3;
 
 /// Where a session's turns start.
 #[derive(Clone)]
@@ -46,15 +44,22 @@ pub(super) struct Sending<'a> {
     members: &'a Arc<Members>,
     destination: &'a Destination,
     start: TurnStartParams,
+    may_steer_anyway: bool,
 }
 
 impl<'a> Sending<'a> {
     pub(super) fn new(
         members: &'a Arc<Members>,
         destination: &'a Destination,
-        start: TurnStartParams,
+        message: UserMessage,
+        session_id: &str,
     ) -> Self {
-        Self { members, destination, start }
+        Self {
+            members,
+            destination,
+            may_steer_anyway: message.may_steer_anyway(),
+            start: message.into_start(session_id),
+        }
     }
 
     pub(super) async fn run(mut self) -> Result<Sent> {
@@ -69,13 +74,14 @@ impl<'a> Sending<'a> {
             let is_passing = match error.kind() {
                 ErrorKind::OutcomeUnknown => {
                     (in_doubt, losses) = (Some(error.clone()), losses + 1);
-                    losses < MAX_LOSSES_IF_LARGE || to_json(&self.start).len() <= LARGE_BYTES
+                    losses < MAX_ATTEMPTS_IF_LARGE || to_json(&self.start).len() <= LARGE_BYTES
                 }
                 ErrorKind::Offline | ErrorKind::Storage => in_doubt.is_some(),
                 _ if is_pooled && error.code() == Some(Code::EXECUTOR_BUSY) => true,
                 _ => {
                     in_doubt = None;
                     error.code() == Some(Code::CONFLICT)
+                        && !error.has_reason(reasons::SETTINGS_DIFFER)
                 }
             };
             if !is_passing || Instant::now() >= give_up {
@@ -125,9 +131,19 @@ impl<'a> Sending<'a> {
             }
         };
         let can_move = wants_to_move && ledger.holder().is_none();
-        let to_steer = ledger.unanswered_input(input_id).or(ledger.turns().running().next_back());
+        let sent_to = ledger.turns().turn_holding(input_id);
+        let to_steer = sent_to.or(ledger.turns().running().next_back().map(|id| &**id));
         if let Some(turn_id) = to_steer.filter(|_| !is_repeat) {
-            let params = TurnInputParams::new(input.clone(), input_id, session_id, &**turn_id);
+            if sent_to.is_none()
+                && !self.may_steer_anyway
+                && !ledger.turns().admits_settings(turn_id, &self.start)
+            {
+                let why = "the running turn has other metadata or config than the message";
+                return Err(
+                    Error::refused(Code::CONFLICT, why).with_reason(reasons::SETTINGS_DIFFER)
+                );
+            }
+            let params = TurnInputParams::new(input.clone(), input_id, session_id, turn_id);
             let owner = owner.clone()?;
             match owner.steer(&params, Manner::Guarded).await {
                 Err(error) if error.kind() == ErrorKind::TurnOver => {}
@@ -152,19 +168,24 @@ impl<'a> Sending<'a> {
         keeper: Option<Remote>,
         ledger: &Ledger,
     ) -> Result<Sent> {
-        let candidates = match keeper {
-            Some(owner) => pool.only(owner),
-            None => pool.candidates(self.members).await?,
-        };
-        for claim in candidates {
+        if let Some(owner) = keeper {
+            let claim = pool.only(owner).next();
+            if let Some(claim) = claim {
+                match self.start_on(claim.executor(), ledger).await {
+                    // It will never have room again, so the session moves.
+                    Err(error) if error.has_reason(reasons::SHUTTING_DOWN) => {}
+                    Err(error) if has_no_room(&error) => return Err(no_room()),
+                    outcome => return outcome,
+                }
+            }
+        }
+        for claim in pool.candidates(self.members).await? {
             match self.start_on(claim.executor(), ledger).await {
-                Err(error)
-                    if error.code() == Some(Code::EXECUTOR_BUSY)
-                        || error.kind() == ErrorKind::Offline => {}
+                Err(error) if has_no_room(&error) => {}
                 outcome => return outcome,
             }
         }
-        Err(Error::busy("no connected agent of the pool has room for the session"))
+        Err(no_room())
     }
 
     async fn start_on(&self, executor: &Remote, ledger: &Ledger) -> Result<Sent> {
@@ -182,4 +203,12 @@ impl<'a> Sending<'a> {
         let lost_context = !goes_on && !rebuilt_context && earlier_ref.is_some();
         Ok(Sent { lost_context, rebuilt_context, ..self.sent(&self.start.turn_id, executor.id()) })
     }
+}
+
+fn has_no_room(error: &Error) -> bool {
+    error.code() == Some(Code::EXECUTOR_BUSY) || error.kind() == ErrorKind::Offline
+}
+
+fn no_room() -> Error {
+    Error::busy("no connected agent of the pool has room for the session")
 }

@@ -13,7 +13,7 @@ use super::sql::{
     text_pairs, versioned,
 };
 use super::traits::{Commit, Committed, Listed, Store, StoreError, Versioned};
-use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, options};
+use crate::sqlite::{Format, ROWS_PER_STATEMENT, commit_script, empty_journal, options};
 
 /// An index by position would cost a page for each session in each commit. So `positions` is filled
 /// once in this many entries, and a read also scans those after `indexed`.
@@ -172,24 +172,37 @@ impl Writer {
     async fn erase(&mut self, id: &str, version: u64) -> sqlx::Result<bool> {
         let (id, mut change) =
             (id.as_bytes(), self.connection.begin_with("BEGIN IMMEDIATE").await?);
-        let meant = sqlx::query("SELECT 1 FROM states WHERE id = ? AND version = ?").bind(id);
-        if meant.bind(signed(version)).fetch_optional(&mut *change).await?.is_none() {
+        let meant = sqlx::query_scalar(
+            "SELECT active_at IS NOT NULL FROM states WHERE id = ? AND version = ?",
+        )
+        .bind(id);
+        let Some::<bool>(is_session) =
+            meant.bind(signed(version)).fetch_optional(&mut *change).await?
+        else {
             return change.rollback().await.map(|()| false);
-        }
+        };
         sqlx::raw_sql(INDEX_POSITIONS).execute(&mut *change).await?;
         let some = "DELETE FROM entries WHERE serial IN (SELECT serial FROM positions WHERE id = ? LIMIT ?)";
         let erased =
             sqlx::query(some).bind(id).bind(ERASED_AT_A_TIME).execute(&mut *change).await?;
         let has_more = erased.rows_affected().cast_signed() == ERASED_AT_A_TIME;
-        if !has_more {
-            sqlx::query("DELETE FROM states WHERE id = ?").bind(id).execute(&mut *change).await?;
-        }
         change.commit().await?;
-        if !has_more {
-            // The journal still has the pages as they were.
-            sqlx::raw_sql("PRAGMA wal_checkpoint(TRUNCATE)").execute(&mut self.connection).await?;
+        if has_more {
+            return Ok(true);
         }
-        Ok(has_more)
+        // The state stays until the text has left the journal, so that the delete is tried again.
+        if is_session {
+            empty_journal(&mut self.connection).await?;
+        }
+        sqlx::query("DELETE FROM states WHERE id = ?")
+            .bind(id)
+            .execute(&mut self.connection)
+            .await?;
+        if is_session {
+            // Only its id is left in there.
+            let _ = empty_journal(&mut self.connection).await;
+        }
+        Ok(false)
     }
 
     async fn write(&mut self, group: &[Commit]) -> Outcome {

@@ -104,6 +104,7 @@ impl RunningTool {
     /// # Errors
     /// Those of [any call](crate::harness::Executor), whose cancel safety this shares.
     pub async fn cancel(&self) -> Result<bool> {
+        self.call.sent().await;
         Ok(self.executor.call::<ToolCancel>(&self.ids, Manner::Plain).await?.canceled)
     }
 
@@ -112,8 +113,9 @@ impl RunningTool {
     ///
     /// # Errors
     /// [`ErrorKind::OutcomeUnknown`] if the session ended first or its executor was lost: the call
-    /// may have run, and is never sent again. [`ErrorKind::Stale`] for a repeat of a call whose
-    /// result is no longer kept. After [`ErrorKind::Offline`], [`ErrorKind::Refused`] or
+    /// may have run, and is not sent again, to any executor that the session is assigned to later.
+    /// [`ErrorKind::Stale`] for a repeat of a call whose
+    /// result is no longer kept. After [`ErrorKind::Offline`], [`ErrorKind::Storage`], [`ErrorKind::Refused`] or
     /// [`ErrorKind::TooLarge`] it has not run, and its id is free.
     pub async fn result(&self) -> Result<ToolResultParams> {
         self.call.outcome().await.map(Arc::unwrap_or_clone)

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tokio::time::{sleep, timeout};
 
-use crate::error::{ErrorKind, Result};
+use super::registration::Registration;
+use crate::error::{Error, ErrorKind, Result};
 use crate::harness::cluster::assignments::{Assignment, Call, Phase};
 use crate::harness::cluster::letters::{Manner, Question};
 use crate::harness::cluster::members::Holder;
@@ -61,29 +62,42 @@ pub(super) async fn until_lost(executor: &Remote, session_id: &str) -> &'static 
 pub(super) async fn send(
     executor: Remote,
     assignment: Arc<Assignment>,
+    registration: Arc<Registration>,
     call: Arc<Call>,
     params: ToolCallParams,
 ) {
+    let id: Arc<str> = params.tool_call_id.as_str().into();
     let first = generation(&executor);
+    match registration.note_call(&id).await {
+        Ok(true) => {}
+        Ok(false) => {
+            let why = "the call was sent under an earlier assignment, and may have run";
+            return assignment.give_up_call(&id, &Error::new(ErrorKind::OutcomeUnknown, why));
+        }
+        Err(error) => return assignment.withdraw_call(&id, error),
+    }
     let attempts = async {
         let mut failures = 0_u32;
         loop {
-            let error = match executor.call::<ToolCall>(&params, Manner::Plain).await {
+            let sending = executor.call::<ToolCall>(&params, Manner::Plain);
+            let (answer, ()) = tokio::join!(biased; sending, async { call.mark_sent() });
+            let error = match answer {
                 Ok(ack) if ack.accepted => return,
-                Ok(_) => crate::Error::busy("the call was not accepted"),
+                Ok(_) => Error::busy("the call was not accepted"),
                 Err(error) => error,
             };
             let is_in_doubt = failures > 0
                 || matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Protocol);
             if !is_in_doubt {
-                assignment.withdraw_call(&params.tool_call_id.as_str().into(), error.clone());
+                assignment.note_settled(&id);
+                assignment.withdraw_call(&id, error.clone());
             }
             if error.code() == Some(Code::SESSION_NOT_ACTIVE) {
-                return assignment.end("the executor no longer has the session");
+                return assignment.lose("the executor no longer has the session");
             } else if !is_in_doubt {
                 return;
             } else if !error.is_retryable() {
-                return assignment.give_up_call(&params.tool_call_id.as_str().into(), &error);
+                return assignment.give_up_call(&id, &error);
             }
             sleep(Backoff::RETRY.delay(failures)).await;
             failures = failures.saturating_add(1);
@@ -91,14 +105,14 @@ pub(super) async fn send(
                 .await
                 .is_ok_and(|(now, is_listed)| is_listed || Some(now) == first)
             {
-                return assignment.end("the executor came back without the session");
+                return assignment.lose("the executor came back without the session");
             }
         }
     };
     tokio::select! {
         biased;
-        () = attempts => {}
         _ = call.outcome() => {}
+        () = attempts => {}
     }
 }
 

@@ -2,4 +2,7 @@
 
 pub(super) mod call;
 mod keeper;
+mod record;
+mod registration;
 pub(super) mod session;
+pub(super) mod stopping;

@@ -7,27 +7,27 @@ use tokio::time::timeout;
 
 use super::call::{RunningTool, ToolRequest};
 use super::keeper;
+use super::registration::Registration;
+use super::stopping::send_stop;
 use crate::error::{Error, ErrorKind, Result};
 use crate::harness::cluster::assignments::{Assignment, Key, Phase};
 use crate::harness::cluster::fleet::Following;
 use crate::harness::cluster::letters::{Manner, Topic};
-use crate::harness::cluster::members::Members;
+
 use crate::harness::cluster::remote::Remote;
 use crate::harness::tasks::run_in_order;
 use crate::protocol::cases::Case;
-use crate::protocol::methods::{SessionAssign, SessionStop};
-use crate::protocol::types::{
-    JsonRpcErrorCode as Code, Lease, SessionAssignParams, SessionStopParams, ToolCallParams,
-    ToolResultParams,
-};
+use crate::protocol::methods::SessionAssign;
+use crate::protocol::types::{Lease, SessionAssignParams, ToolCallParams, ToolResultParams};
 use crate::support::{debug_as, micros_now, new_id, require_ids, spawn_if_running};
 use crate::tools::book::LASTING;
 
 /// A session in which an executor runs tools, from [`Executor::assign`](crate::harness::Executor::assign).
 /// Clones share it. Dropping the last one, and its last [`RunningTool`], stops the session.
 ///
-/// It lives in this process alone, wherever the executor is connected. It ends when the executor
-/// says so, is gone for a lease or comes back without it, and when the harness shuts down.
+/// Its calls are made from this process, wherever the executor is connected. It ends when the
+/// executor says so, is gone for a lease or comes back without it, and when this process shuts down.
+/// The store has a record of it, so another process stops it if this one is killed.
 #[derive(Clone)]
 #[must_use]
 pub struct ToolSession(Arc<Hold>);
@@ -37,6 +37,7 @@ struct Hold {
     executor: Remote,
     key: Key,
     assignment: Arc<Assignment>,
+    registration: Arc<Registration>,
     _following: Following,
 }
 
@@ -53,10 +54,12 @@ impl ToolSession {
         let _following = members.fleet().follow(&Topic::ReportsOf(key.0.clone(), key.1.clone()));
         let assignment = members.assignments().hold(&key);
         let lease = Lease::new(micros_now().cast_signed(), assignment.lease_token());
+        let registration = Arc::new(Registration::new(executor, session_id, &assignment));
         let session = Self(Arc::new(Hold {
             executor: executor.clone(),
             key,
             assignment: assignment.clone(),
+            registration: registration.clone(),
             _following,
         }));
         let mut params =
@@ -71,20 +74,18 @@ impl ToolSession {
                 ErrorKind::Invalid,
                 "the session's id and lease are the sdk's to set",
             ));
-        } else if !executor.call::<SessionAssign>(&params, Manner::Plain).await?.accepted {
+        }
+        registration.open().await?;
+        if !executor.call::<SessionAssign>(&params, Manner::Plain).await?.accepted {
             return Err(Error::busy("the session was not accepted"));
         }
         if assignment.start_keeping() {
-            let (executor, assignment, id) =
-                (executor.clone(), assignment.clone(), session.0.key.1.clone());
-            spawn_if_running(async move {
-                tokio::select! {
-                    biased;
-                    () = keeper::until_over(&assignment) => {}
-                    () = executor.members().logs().tasks().stopped() => assignment.end("the harness has shut down"),
-                    why = keeper::until_lost(&executor, &id) => assignment.end(why),
-                }
-            });
+            spawn_if_running(keep(
+                executor.clone(),
+                session_id.into(),
+                assignment.clone(),
+                registration,
+            ));
         }
         assignment.reaches(|phase| !matches!(phase, Phase::Assigning)).await;
         assignment.check_open().map(|()| session)
@@ -114,14 +115,20 @@ impl ToolSession {
     /// [`ErrorKind::Refused`] once the session is over (-32007), or while 1,024 calls wait (-32009).
     /// [`ErrorKind::Invalid`] for an input that is no `ToolInput`.
     pub fn start(&self, request: ToolRequest) -> Result<RunningTool> {
-        let (Hold { executor, assignment, .. }, params) =
-            (&*self.0, request.into_params(self.id())?);
+        let Hold { executor, assignment, registration, .. } = &*self.0;
+        let params = request.into_params(self.id())?;
         require_ids([&params.tool_call_id])?;
         let (call, is_new) = assignment.begin_call(&params.tool_call_id.as_str().into())?;
         let running = RunningTool::new(executor.clone(), &params, call.clone(), self.0.clone());
-        is_new.then(|| {
-            run_in_order(keeper::send(executor.clone(), assignment.clone(), call, params))
-        });
+        if is_new {
+            run_in_order(keeper::send(
+                executor.clone(),
+                assignment.clone(),
+                registration.clone(),
+                call,
+                params,
+            ));
+        }
         Ok(running)
     }
 
@@ -132,42 +139,53 @@ impl ToolSession {
     /// Those of [any call](crate::harness::Executor). The session then goes on, as it may after a
     /// dropped call.
     pub async fn stop(&self, reason: &str) -> Result<()> {
-        let Hold { executor, assignment, .. } = &*self.0;
+        let Hold { executor, assignment, registration, .. } = &*self.0;
         if assignment.check_open().is_ok() {
-            match executor
-                .call::<SessionStop>(&SessionStopParams::new(reason, self.id()), Manner::Plain)
-                .await
-            {
-                Ok(_) => drop(
-                    timeout(
-                        executor.members().settings().request_timeout,
-                        keeper::until_over(assignment),
-                    )
-                    .await,
-                ),
-                Err(error) if error.code() == Some(Code::SESSION_NOT_ACTIVE) => {}
-                Err(error) => return Err(error),
+            if send_stop(executor, self.id(), reason).await? {
+                let patience = executor.members().settings().request_timeout;
+                let _ = timeout(patience, keeper::until_over(assignment)).await;
             }
+            assignment.end("the session was stopped");
+            registration.close().await;
         }
-        assignment.end("the session was stopped");
         Ok(())
+    }
+}
+
+/// Follows the session for as long as it lasts.
+async fn keep(
+    executor: Remote,
+    id: Arc<str>,
+    assignment: Arc<Assignment>,
+    registration: Arc<Registration>,
+) {
+    tokio::select! {
+        biased;
+        () = keeper::until_over(&assignment) => {}
+        () = executor.members().logs().tasks().stopped() => assignment.end("the harness has shut down"),
+        () = registration.keep_renewing() => assignment.end("another process has stopped the session"),
+        why = keeper::until_lost(&executor, &id) => assignment.lose(why),
+    }
+    // Otherwise the executor may still have it, and whoever stops it there closes the record.
+    if assignment.is_lost() {
+        registration.close().await;
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         if self.executor.members().assignments().release(&self.key, &self.assignment) {
-            self.executor.tell::<SessionStop>(&SessionStopParams::new("dropped", &*self.key.1));
+            let executor = self.executor.clone();
+            let session_id = self.key.1.clone();
+            let registration = self.registration.clone();
+            // If this fails, a sweep finds the record no longer renewed.
+            run_in_order(async move {
+                if send_stop(&executor, &session_id, "dropped").await.is_ok() {
+                    registration.close().await;
+                }
+            });
         }
     }
 }
 
 debug_as!(ToolSession, |it| id: it.id());
-
-/// Before a shutdown, since no other process can take them over.
-pub(crate) fn stop_all(members: &Arc<Members>) {
-    for (executor_id, session_id) in members.assignments().keys() {
-        Remote::new(members, &executor_id)
-            .tell::<SessionStop>(&SessionStopParams::new("shutdown", &*session_id));
-    }
-}

@@ -228,11 +228,9 @@ fn run_world(seed: u64) -> World {
         }
         if random.u8(..5) == 0 {
             world.drain();
-            // A restart without a file, against a harness without epochs. A count of 1 is the one
-            // case that no sender can tell.
-            if world.platform.acked != 1 {
-                world.outbox = Outbox::default();
-            }
+            // A restart without a file, against a harness without epochs.
+            world.outbox = Outbox::default();
+            world.outbox.ask_for_numbering();
         }
     }
     world.drain();

@@ -66,6 +66,10 @@ impl Growth {
         }
     }
 
+    pub(super) fn note_solitude(&self) {
+        lock(&self.news).is_known_to_be_alone = true;
+    }
+
     /// A listener that has just come may have read a log before its last change.
     fn note_company(self: &Arc<Self>) {
         let mut news = lock(&self.news);

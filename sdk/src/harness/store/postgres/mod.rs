@@ -1,5 +1,6 @@
 //! The store that several harness processes can share.
 
+mod company;
 mod envelope;
 mod growth;
 mod pool;

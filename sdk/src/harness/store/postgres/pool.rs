@@ -11,7 +11,7 @@ use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{AsyncMessage, Client, Notification, Row, Statement};
+use tokio_postgres::{AsyncMessage, Client, Notification, Row, SimpleQueryMessage, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::url::Server;
@@ -113,6 +113,14 @@ impl Listener {
 
     pub(super) async fn execute(&self, statements: &str) -> Result<(), Failure> {
         Ok(timeout(PATIENCE, self.client.batch_execute(statements)).await??)
+    }
+
+    /// Whether the statements give a row that is true.
+    pub(super) async fn ask(&self, statements: &str) -> Result<bool, Failure> {
+        let messages = timeout(PATIENCE, self.client.simple_query(statements)).await??;
+        Ok(messages.iter().any(
+            |message| matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some("t")),
+        ))
     }
 
     /// Silence can also be a link that died without closing.

@@ -6,6 +6,7 @@ use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 
+use super::company::Company;
 use super::growth::Growth;
 use super::pool::{self, Pool};
 use super::url::Server;
@@ -62,6 +63,7 @@ const ERASE: &str = "
 #[derive(Clone)]
 pub struct PostgresStore {
     server: Arc<Server>,
+    company: Arc<Company>,
     readers: Arc<Pool>,
     commits: CommitQueue,
     growth: Arc<Growth>,
@@ -75,17 +77,22 @@ impl PostgresStore {
     /// # Errors
     /// [`ErrorKind::Invalid`] for a malformed URL, or one with a setting that is not supported,
     /// which is named. [`ErrorKind::Storage`] if the server cannot be reached, or the tables are of
-    /// a newer format or someone else's; they are then left as they were.
+    /// a newer format or someone else's; they are then left as they were. Likewise if there is
+    /// another process, and `LISTEN` does not work for one of the two.
     pub async fn connect(url: &str) -> crate::error::Result<Self> {
         let server = Arc::new(Server::from_url(url)?);
         let refusal =
             |cause| Error::caused(ErrorKind::Storage, "cannot use the PostgreSQL store", cause);
+        let company = Arc::new(Company::find_out(&server).await.map_err(refusal)?);
         let (mut client, _task) = pool::connect(&server, None).await.map_err(refusal)?;
         schema::migrate(&mut client).await.map_err(refusal)?;
         let readers = Arc::new(Pool::new(server.clone(), READERS));
         let growth = Growth::new(readers.clone());
+        if !company.is_possible() {
+            growth.note_solitude();
+        }
         let writer = Writer { connection: Pool::new(server.clone(), 1), growth: growth.clone() };
-        Ok(Self { server, readers, commits: CommitQueue::spawn(writer), growth })
+        Ok(Self { server, company, readers, commits: CommitQueue::spawn(writer), growth })
     }
 
     async fn select<T>(
@@ -138,7 +145,9 @@ impl Store for PostgresStore {
     }
 
     async fn watch(&self, changed: impl Fn(Option<&str>) + Send + Sync) {
-        self.growth.watch(&self.server, &changed).await;
+        if self.company.is_possible() {
+            self.growth.watch(&self.server, &changed).await;
+        }
     }
 
     async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
@@ -164,6 +173,9 @@ impl Store for PostgresStore {
     }
 
     async fn relay(&self, relay: &Relay) -> Result<(), StoreError> {
+        if !self.company.is_possible() {
+            return Err(StoreError::unsupported("relaying without LISTEN"));
+        }
         relay::run(&self.server, &self.readers, relay).await.map_err(StoreError::unavailable)
     }
 }

@@ -1,6 +1,7 @@
 //! A connection URL, read as libpq reads it. A setting is honoured, or refused by name.
 
 use std::collections::BTreeMap;
+use std::env::VarError;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -16,8 +17,9 @@ use crate::support::trimmed;
 type Settings = BTreeMap<String, String>;
 type TlsStream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 
-/// The settings that a variable stands in for.
-const VARIABLES: [(&str, &str); 21] = [
+/// The settings that a variable stands in for. Of libpq's others, `PGTZ`, `PGDATESTYLE`, `PGGEQO` and
+/// `PGLOCALEDIR` bear on none of our statements, and the rest only on a service or on GSSAPI.
+const VARIABLES: &[(&str, &str)] = &[
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
@@ -39,6 +41,18 @@ const VARIABLES: [(&str, &str); 21] = [
     ("sslcrl", "PGSSLCRL"),
     ("gssencmode", "PGGSSENCMODE"),
     ("require_auth", "PGREQUIREAUTH"),
+    ("service", "PGSERVICE"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslcompression", "PGSSLCOMPRESSION"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION"),
+    ("max_protocol_version", "PGMAXPROTOCOLVERSION"),
+    ("client_encoding", "PGCLIENTENCODING"),
 ];
 const DEFAULTS: [(&str, &str); 4] = [
     ("connect_timeout", "10"),
@@ -56,12 +70,9 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn from_url(url: &str) -> Result<Self> {
         let mut settings = read_url(trimmed(url)).ok_or_else(|| invalid("it is malformed"))?;
-        let from_variables = VARIABLES.map(|(name, variable)| (name, std::env::var(variable).ok()));
-        let defaults = DEFAULTS.map(|(name, value)| (name, Some(value.to_owned())));
-        for (name, value) in from_variables.into_iter().chain(defaults) {
-            if let Some(value) = value.filter(|value| !value.is_empty()) {
-                settings.entry(name.to_owned()).or_insert(value);
-            }
+        add_variables(&mut settings, std::env::var)?;
+        for (name, value) in DEFAULTS {
+            settings.entry(name.to_owned()).or_insert_with(|| value.to_owned());
         }
         if !settings.contains_key("host") {
             let port = settings.get("port").map_or("5432", String::as_str);
@@ -95,6 +106,30 @@ impl Server {
     ) -> Result<(Client, Connection<Socket, TlsStream>), tokio_postgres::Error> {
         self.config.connect(self.tls.clone()).await
     }
+}
+
+/// The URL goes first.
+fn add_variables(
+    settings: &mut Settings,
+    read: impl Fn(&'static str) -> Result<String, VarError>,
+) -> Result<()> {
+    for &(name, variable) in VARIABLES {
+        match read(variable) {
+            _ if settings.contains_key(name) => {}
+            Ok(value) if !value.is_empty() => drop(settings.insert(name.to_owned(), value)),
+            Err(VarError::NotUnicode(_)) => {
+                return Err(invalid(format_args!("{variable} is not UTF-8")));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn unsupported(name: &str) -> Error {
+    let variable = VARIABLES.iter().find(|(setting, _)| *setting == name);
+    let variable = variable.map(|(_, variable)| format!(" (its variable is {variable})")).unwrap_or_default();
+    invalid(format_args!("`{name}` is not supported, or not with that value{variable}"))
 }
 
 /// No value is quoted: any part of a URL can be the password, if that was not escaped.
@@ -156,7 +191,13 @@ fn to_config(settings: &Settings) -> Result<Config> {
         let value = match (name.as_str(), value.as_str()) {
             // These ask for nothing but what is done anyway.
             ("gssencmode", "disable" | "prefer")
-            | ("client_encoding", "UTF8" | "utf8")
+            | ("client_encoding", "UTF8" | "utf8" | "UTF-8" | "utf-8")
+            | ("requiressl" | "sslcompression", "0")
+            | ("sslsni", "1")
+            | ("sslcertmode", "allow")
+            | ("ssl_min_protocol_version", "TLSv1" | "TLSv1.1" | "TLSv1.2")
+            | ("ssl_max_protocol_version", "TLSv1.3")
+            | ("min_protocol_version", "3.0")
             | ("statement-cache-capacity", _) => continue,
             ("target_session_attrs", "primary") => "read-write",
             (_, value) => value,
@@ -165,7 +206,7 @@ fn to_config(settings: &Settings) -> Result<Config> {
         if !name.bytes().all(|letter| letter.is_ascii_alphabetic() || b"_-".contains(&letter)) {
             return Err(invalid("it is malformed"));
         } else if setting.parse::<Config>().is_err() {
-            return Err(invalid(format_args!("`{name}` is not supported, or not with that value")));
+            return Err(unsupported(name));
         }
         text += &setting;
     }
@@ -218,6 +259,24 @@ mod tests {
         assert_eq!((config.get_ports(), config.get_dbname()), (&[1, 5432][..], Some("d b")));
         assert_eq!((config.get_user(), config.get_password()), (Some("you"), Some(&b"p'w@d"[..])));
         assert_eq!(config.get_options(), Some(r"-c a=1 -c b=x\ y"));
+    }
+
+    #[test]
+    fn a_variable_that_cannot_be_honoured_is_refused_by_name() {
+        for (variable, value) in [
+            ("PGSERVICE", "prod"),
+            ("PGREQUIRESSL", "1"),
+            ("PGSSLMINPROTOCOLVERSION", "TLSv1.3"),
+            ("PGREQUIREPEER", "postgres"),
+            ("PGSSLCRLDIR", "/crl"),
+        ] {
+            let mut settings = Settings::new();
+            add_variables(&mut settings, |name| {
+                if name == variable { Ok(value.to_owned()) } else { Err(VarError::NotPresent) }
+            })
+            .unwrap();
+            assert!(to_config(&settings).unwrap_err().to_string().contains(variable), "{variable}");
+        }
     }
 
     #[test]
