@@ -210,7 +210,7 @@ async fn a_cancel_ends_the_request_and_leaves_a_sound_conversation() -> Result<(
     test.end_of_turn().await?;
     test.send("Well?").await?;
     let history = stub.request().await.say("Stopped").await;
-    assert!(history[2].starts_with("tool: Error: The call was interrupted"), "{history:?}");
+    assert!(history[2].starts_with("tool: Error: The call was not allowed"), "{history:?}");
     assert_eq!(history[3..], ["user: Wait\n\nWell?"]);
     Ok(())
 }
