@@ -16,9 +16,15 @@ pub(crate) fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Splits `text` between two characters, so that the first part is as long as `max_bytes` allows.
+pub(crate) fn split_within(text: &str, max_bytes: usize) -> (&str, &str) {
+    let end = (0..=max_bytes).rfind(|at| text.is_char_boundary(*at));
+    text.split_at(end.unwrap_or_default())
+}
+
 pub(crate) fn cut(mut text: String, max_bytes: usize) -> String {
     if text.len() > max_bytes {
-        let end = text.floor_char_boundary(max_bytes);
+        let end = split_within(&text, max_bytes).0.len();
         text = format!("{}\n[{} more bytes left out]", &text[..end], text.len() - end);
     }
     text

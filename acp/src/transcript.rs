@@ -120,7 +120,7 @@ impl Transcript {
                     },
                 )
             };
-            let (piece, rest) = text.split_at(text.floor_char_boundary(MAX_PIECE_BYTES));
+            let (piece, rest) = crate::text::split_within(text, MAX_PIECE_BYTES);
             self.stream.get_or_insert_with(begin).2.push(piece);
             text = rest;
         }

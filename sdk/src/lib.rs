@@ -29,36 +29,22 @@
 //! | `sqlite` | The executor's outbox file, and the harness's SQLite store |
 //! | `postgres` | The harness's PostgreSQL store |
 //! | `axum08` | The harness as a route of an axum 0.8 app |
-//! | `tools` | Assigned sessions and tool calls, at either end |
+//! | `tools` | Typed tools, and assigned sessions with their tool calls |
 //! | `regenerate` | Bindings made during the build, from `BMA_CONTRACT_DIR` if that is set |
 //!
 //! All that is `async` here needs a tokio runtime with its timers on.
-// What the ends share is there for either, and a build with one of them leaves some unused.
-#![cfg_attr(not(all(feature = "executor", feature = "harness")), allow(dead_code, unused_imports))]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod error;
-mod events;
 #[cfg(feature = "executor")]
 pub mod executor;
-#[cfg(feature = "harness")]
-pub mod harness;
-mod json;
-mod link;
-mod reasons;
-mod rpc;
-#[cfg(feature = "sqlite")]
-mod sqlite;
-mod support;
 #[cfg(all(feature = "executor", feature = "harness"))]
 pub mod testing;
-#[cfg(any(feature = "executor", feature = "postgres"))]
-mod tls;
 #[cfg(feature = "tools")]
 pub mod tools;
 
+#[cfg(feature = "harness")]
+#[doc(inline)]
+pub use bma_executor_harness as harness;
 pub use bma_executor_protocol as protocol;
-pub use error::{Error, ErrorKind, Result};
-pub use events::{BlockText, text_content};
-pub use link::Link;
-pub use rpc::MethodHandler;
+pub use bma_executor_rpc::events::{BlockText, text_content};
+pub use bma_executor_rpc::{Error, ErrorKind, Link, MethodHandler, Result};

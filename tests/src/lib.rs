@@ -1,6 +1,7 @@
 //! What the end-to-end tests share.
 
 mod agent;
+mod disk;
 mod network;
 mod post_office;
 mod postgres;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 pub use agent::{FnAgent, agent, capability};
 use bma_executor_sdk::harness::{Entry, Session, Update};
+pub use disk::Disk;
 pub use network::Network;
 pub use post_office::PostOffice;
 pub use postgres::Postgres;

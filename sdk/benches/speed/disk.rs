@@ -3,8 +3,6 @@
 use std::time::Instant;
 
 use bma_executor_sdk::harness::store::{MemoryStore, PostgresStore, SqliteStore};
-use sqlx::ConnectOptions;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 
 use crate::Result;
 use crate::ours::{Load, event_rate};
@@ -49,17 +47,12 @@ async fn commit_rate(mut commit: impl AsyncFnMut() -> Result<()>) -> Result<[f64
 
 pub(crate) fn sqlite_baseline() -> Result<[f64; 1]> {
     let folder = folder()?;
-    let options = SqliteConnectOptions::new()
-        .filename(folder.path().join("baseline"))
-        .create_if_missing(true)
-        .journal_mode(SqliteJournalMode::Wal)
-        .synchronous(SqliteSynchronous::Full);
-    block_on(async {
-        let mut connection = options.connect().await?;
-        sqlx::query("CREATE TABLE events (json BLOB)").execute(&mut connection).await?;
-        let insert = || sqlx::query("INSERT INTO events VALUES (?)").bind(ROW);
-        commit_rate(async || Ok(insert().execute(&mut connection).await.map(drop)?)).await
-    })
+    let connection = rusqlite::Connection::open(folder.path().join("baseline"))?;
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE events (json BLOB)",
+    )?;
+    let mut insert = connection.prepare("INSERT INTO events VALUES (?)")?;
+    block_on(commit_rate(async || Ok(insert.execute([ROW]).map(drop)?)))
 }
 
 pub(crate) fn postgres_baseline(url: &str) -> Result<[f64; 1]> {

@@ -1,5 +1,7 @@
 //! Two tools inside one folder, and the application's own.
 
+use bma_executor_sdk::tools::TypedTool;
+use schemars::JsonSchema;
 use std::io;
 use std::path::Path;
 
@@ -8,21 +10,36 @@ use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Den
 use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
 use bma_executor_sdk::{BlockText, Result, text_content};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::folder::Folder;
 use crate::model::{Function, Tool};
 
-const READ: &str = "read_file";
-const WRITE: &str = "write_file";
 /// Ends the result of that write, so that the history keeps the answer.
 const ALWAYS_ALLOWED: &str = " The user allows all writes in this session.";
 const MAX_READ_BYTES: u64 = 256 << 10;
 
-#[derive(Deserialize)]
-struct Arguments {
+/// Reads a text file.
+#[derive(Deserialize, JsonSchema)]
+struct ReadFile {
+    /// Relative to the working folder.
     path: String,
-    content: Option<String>,
+}
+
+impl TypedTool for ReadFile {
+    const NAME: &str = "read_file";
+}
+
+/// Writes a text file.
+#[derive(Deserialize, JsonSchema)]
+struct WriteFile {
+    /// Relative to the working folder.
+    path: String,
+    content: String,
+}
+
+impl TypedTool for WriteFile {
+    const NAME: &str = "write_file";
 }
 
 pub(crate) struct Workspace(Folder);
@@ -33,14 +50,16 @@ fn custom_tools(params: &TurnStartParams) -> impl Iterator<Item = &CustomToolDef
 
 /// A tool of the application's that is named like one of ours.
 pub(crate) fn name_clash(params: &TurnStartParams) -> Option<&str> {
-    custom_tools(params).map(|tool| tool.name.as_str()).find(|name| [READ, WRITE].contains(name))
+    custom_tools(params)
+        .map(|tool| tool.name.as_str())
+        .find(|name| [ReadFile::NAME, WriteFile::NAME].contains(name))
 }
 
 /// Whether the user has allowed writing for the whole session.
 pub(crate) fn may_write_after(history: &[HistoryItem]) -> bool {
     history.windows(2).any(|pair| match pair {
         [HistoryItem::ToolCall(call), HistoryItem::ToolResult(result)] => {
-            call.name == WRITE
+            call.name == WriteFile::NAME
                 && !result.is_error
                 && result.content.text().ends_with(ALWAYS_ALLOWED)
         }
@@ -59,28 +78,14 @@ impl Workspace {
     }
 
     pub(crate) fn tools(turn: &Turn) -> Vec<Tool> {
-        let own = |name: &str, description: &str, members: &[&str]| {
-            let strings =
-                members.iter().map(|name| ((*name).to_owned(), json!({"type": "string"})));
-            let properties: Map<_, _> = strings.collect();
-            let parameters =
-                json!({"type": "object", "properties": properties, "required": members});
-            Tool::Function {
-                name: name.to_owned(),
-                description: description.to_owned(),
-                parameters,
-            }
-        };
-        let mut tools = vec![
-            own(READ, "Reads a text file. The path is relative.", &["path"]),
-            own(WRITE, "Writes a text file. The path is relative.", &["path", "content"]),
-        ];
-        tools.extend(custom_tools(turn.params()).map(|tool| Tool::Function {
-            name: tool.name.clone(),
-            description: tool.description.clone(),
-            parameters: tool.input_schema.clone().into(),
-        }));
-        tools
+        let own = [ReadFile::definition(), WriteFile::definition()];
+        let all = own.into_iter().chain(custom_tools(turn.params()).cloned());
+        all.map(|tool| Tool::Function {
+            name: tool.name,
+            description: tool.description,
+            parameters: tool.input_schema.into(),
+        })
+        .collect()
     }
 
     /// Gives what the model is told. A tool's failure is an answer too, so that it can try again.
@@ -105,33 +110,49 @@ impl Workspace {
             let result = turn.request_custom_tool(name, input).await?.result().await?;
             return Ok(told(&result.content.text(), result.is_error == Some(true)));
         }
-        let arguments = Arguments::deserialize(&input).map_err(|error| error.to_string());
-        let must_ask =
-            name == WRITE && !*may_write && arguments.as_ref().is_ok_and(|it| it.content.is_some());
-        let call = turn.tool_call(name, input, if must_ask { Ask } else { Allow }).await?;
-        let mut denial = None;
+        let to_write = WriteFile::parse(&input);
+        let must_ask = name == WriteFile::NAME && to_write.is_ok() && !*may_write;
+        let call = turn.tool_call(name, input.clone(), if must_ask { Ask } else { Allow }).await?;
         if must_ask {
             let approval = call.ask().await?;
-            *may_write = approval.is_allowed() && approval.scope() == InteractionScope::Session;
-            let why = approval.deny_message().unwrap_or_default();
-            denial = (!approval.is_allowed()).then(|| format!("The user did not allow it. {why}"));
+            if !approval.is_allowed() {
+                let why = format!(
+                    "The user did not allow it. {}",
+                    approval.deny_message().unwrap_or_default()
+                );
+                call.fail(why.trim_end()).await?;
+                return Ok(told(&why, true));
+            }
+            *may_write = approval.scope() == InteractionScope::Session;
         }
-        let outcome =
-            denial.map_or(arguments, Err).and_then(|arguments| match (name, arguments.content) {
-                (READ, _) => {
-                    self.0.read(&arguments.path, MAX_READ_BYTES).map_err(|error| error.to_string())
+        match self.run_own(name, &input) {
+            Ok(mut text) => {
+                if name == WriteFile::NAME && *may_write {
+                    text += ALWAYS_ALLOWED;
                 }
-                (WRITE, Some(content)) => {
-                    self.0.write(&arguments.path, &content).map_err(|error| error.to_string())?;
-                    Ok(format!("Wrote {} bytes.", content.len())
-                        + if *may_write { ALWAYS_ALLOWED } else { "" })
-                }
-                (WRITE, None) => Err("`content` is missing".to_owned()),
-                _ => Err("there is no such tool".to_owned()),
-            });
-        match outcome {
-            Ok(text) => call.finish(text_content(&text)).await.map(|()| text),
-            Err(why) => call.fail(why.trim_end()).await.map(|()| told(&why, true)),
+                call.finish(text_content(&text)).await?;
+                Ok(text)
+            }
+            Err(error) => {
+                call.fail(error.to_string()).await?;
+                Ok(told(&error.to_string(), true))
+            }
+        }
+    }
+
+    fn run_own(
+        &self,
+        name: &str,
+        input: &Map<String, Value>,
+    ) -> Result<String, Box<dyn std::error::Error + Send + Sync>> {
+        match name {
+            ReadFile::NAME => Ok(self.0.read(&ReadFile::parse(input)?.path, MAX_READ_BYTES)?),
+            WriteFile::NAME => {
+                let WriteFile { path, content } = WriteFile::parse(input)?;
+                self.0.write(&path, &content)?;
+                Ok(format!("Wrote {} bytes.", content.len()))
+            }
+            _ => Err("there is no such tool".into()),
         }
     }
 }

@@ -5,6 +5,12 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::time::{Backoff, bounded};
+use bma_executor_rpc::{
+    Error, ErrorKind, Link, MethodHandler, Result, Routes, check_params, debug_as,
+};
+use futures_util::future::BoxFuture;
+
 use super::agent::handler::{Adapter, AgentHandler};
 use super::connect::connection::Connector;
 use super::connect::credentials::{Credentials, read_variables};
@@ -14,34 +20,32 @@ use super::connect::network::Network;
 use super::connect::supervisor::Supervisor;
 use super::connect::token::{Token, TokenSource, Tokens};
 use super::connect::versions;
-use super::core::books::Limits;
+use super::core::budget::Limits;
+use super::dispatch::Dispatcher;
 use super::handle::ClientHandle;
 use super::runtime::hooks::Agent;
-use super::runtime::routes::Service;
-use super::runtime::turns::{Shutdown, Turns};
+use super::runtime::journal_writer::{JournalWriter, OutboxStorage};
 #[cfg(feature = "sqlite")]
-use super::runtime::{disk::Source, outbox_file};
+use super::runtime::outbox_file::OutboxFile;
+use super::runtime::table::SessionTable;
+use super::runtime::turns::{Shutdown, Turns};
 #[cfg(feature = "tools")]
 use super::tools::{
     handler::{ToolHandler, ToolSessionHooks},
     toolbox::Toolbox,
 };
-use crate::error::{Error, ErrorKind, Result};
-use crate::link::Link;
 use crate::protocol::methods::ExecutorServes;
 use crate::protocol::stubs::{ExecutorHandler, dispatch_to_executor, served_by_executor};
 use crate::protocol::types::{AgentCapability, Capabilities, ExecutorInfo, ProtocolVersion};
 #[cfg(feature = "tools")]
 use crate::protocol::{cases::Case, types::ToolCallParams};
-use crate::rpc::{MethodHandler, Router};
-use crate::support::{Backoff, bounded, debug_as};
 
 /// An executor that is yet to run. Set it up, then call [`run`](Self::run).
 #[must_use]
 pub struct Client {
     handle: StopOnDrop,
     agent: Option<Arc<dyn Agent>>,
-    router: Router<Service>,
+    routes: Routes<ClientHandle>,
     tokens: Tokens,
     network: Network,
     link: Option<Link>,
@@ -53,18 +57,22 @@ pub struct Client {
     keeps_trying: bool,
     cancel_grace: Duration,
     shutdown_grace: Duration,
-    #[cfg(feature = "sqlite")]
-    outbox_file: Option<Source>,
+    start_journal: Option<StartJournal>,
     /// The first bad setting, which `run` reports.
     mistake: Option<Error>,
 }
 
-struct StopOnDrop(ClientHandle);
+type StartJournal =
+    Box<dyn FnOnce(Arc<SessionTable>) -> BoxFuture<'static, Result<JournalWriter>> + Send + Sync>;
+
+struct StopOnDrop {
+    client: ClientHandle,
+}
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.uplink().stop();
-        self.0.delivery().stop();
+        self.client.uplink().stop();
+        self.client.table().lock().stop();
     }
 }
 
@@ -113,9 +121,9 @@ impl Client {
         let os = std::env::consts::OS.replace("macos", "darwin");
         let arch = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
         Self {
-            handle: StopOnDrop(ClientHandle::new()),
+            handle: StopOnDrop { client: ClientHandle::new() },
             agent: None,
-            router: Router::default(),
+            routes: Routes::default(),
             tokens,
             network: Network::new(),
             link: None,
@@ -127,8 +135,7 @@ impl Client {
             cancel_grace: Duration::ZERO,
             keeps_trying: false,
             shutdown_grace: Duration::from_secs(30),
-            #[cfg(feature = "sqlite")]
-            outbox_file: None,
+            start_journal: None,
             mistake: None,
         }
     }
@@ -140,7 +147,7 @@ impl Client {
         mut capability: AgentCapability,
     ) -> Self {
         capability.enabled = true;
-        self.handle.0.update_capabilities(|all| all.with_agent(capability));
+        self.handle.client.update_capabilities(|all| all.with_agent(capability));
         self.agent = Some(Arc::new(Adapter::new(agent, self.handle())));
         self
     }
@@ -171,7 +178,7 @@ impl Client {
 
     /// Declares what else the executor can do. The agent's capability stays as it is.
     pub fn capabilities(self, mut capabilities: Capabilities) -> Self {
-        self.handle.0.update_capabilities(|earlier| {
+        self.handle.client.update_capabilities(|earlier| {
             capabilities.agent = earlier.agent;
             capabilities
         });
@@ -184,8 +191,7 @@ impl Client {
     ///
     /// [`Self::run`] fails if `M` is one that the sdk serves itself.
     pub fn on<M: ExecutorServes>(mut self, handler: impl MethodHandler<ClientHandle, M>) -> Self {
-        let handle = self.handle();
-        self.router.add_closure::<M, _>(move |_| handle.clone(), handler);
+        self.routes.add::<M>(handler);
         self
     }
 
@@ -208,11 +214,7 @@ impl Client {
         methods: impl IntoIterator<Item = &'static str>,
         dispatch: impl Fn(&'static str, String) -> F + Send + Sync + 'static,
     ) -> Self {
-        let dispatch = Arc::new(dispatch);
-        self.router.add_dispatcher(methods, move |_, method, params| {
-            let dispatch = dispatch.clone();
-            async move { dispatch(method, params).await }
-        });
+        self.routes.add_dispatcher(methods, move |_, method, params| dispatch(method, params));
         self
     }
 
@@ -265,7 +267,7 @@ impl Client {
 
     /// Sets how long a request, a token or a connection attempt may take (30 s).
     pub fn request_timeout(self, timeout: Duration) -> Self {
-        self.handle.0.uplink().set_request_timeout(bounded(timeout));
+        self.handle.client.uplink().set_request_timeout(bounded(timeout));
         self.require(!timeout.is_zero(), "request_timeout must be above 0")
     }
 
@@ -304,27 +306,24 @@ impl Client {
     /// Keeps the outbox in this SQLite file, so that no emitted event is lost in a crash. The file
     /// is made if need be, and admits one process.
     #[cfg(feature = "sqlite")]
-    pub fn outbox_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
-        self.outbox_file = Some(Source::File(path.into()));
-        self
+    pub fn outbox_file(self, path: impl Into<std::path::PathBuf>) -> Self {
+        let path = path.into();
+        self.keep_outbox_in(OutboxFile::name(&path), OutboxFile::new(path))
     }
 
-    /// For the project's simulation, which cannot replay SQLite's thread: an outbox file that
-    /// holds `records`, and to which `commit` writes. It is no part of the API.
-    #[cfg(feature = "sqlite")]
-    #[doc(hidden)]
-    pub fn simulated_outbox_file<F: Future<Output = Result<()>> + Send + 'static>(
-        mut self,
-        records: Vec<(i64, String)>,
-        commit: impl Fn(&super::core::journal::Changes) -> F + Send + Sync + 'static,
-    ) -> Self {
-        let commit = Box::new(move |changes: &_| Box::pin(commit(changes)) as _);
-        self.outbox_file = Some(Source::Simulated(records, commit));
+    /// As `outbox_file`, in a storage of your own.
+    pub fn outbox_storage(self, storage: impl OutboxStorage) -> Self {
+        self.keep_outbox_in("the outbox's storage".into(), storage)
+    }
+
+    fn keep_outbox_in(mut self, name: String, storage: impl OutboxStorage) -> Self {
+        self.start_journal =
+            Some(Box::new(|table| Box::pin(JournalWriter::start(table, storage, name))));
         self
     }
 
     fn limit(self, set: impl FnOnce(&mut Limits)) -> Self {
-        self.handle.0.delivery().sessions(|sessions| set(sessions.books().limits()));
+        set(self.handle.client.table().lock().sessions().budget().limits());
         self
     }
 
@@ -335,13 +334,14 @@ impl Client {
 
     /// A handle for calls, the connection's state and the counters while the client runs.
     pub fn handle(&self) -> ClientHandle {
-        self.handle.0.clone()
+        self.handle.client.clone()
     }
 
     /// Connects and serves, reconnecting as needed, until the harness sends `executor.close`.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] for a bad setting, [`ErrorKind::Storage`] if the outbox file cannot
+    /// [`ErrorKind::Invalid`] for a bad setting or a capability that nothing serves,
+    /// [`ErrorKind::Storage`] if the outbox file cannot
     /// be opened, and the failure of the first connection. Later, only what no retry can mend:
     /// [`ErrorKind::Unauthorized`], [`ErrorKind::Protocol`], [`ErrorKind::Refused`] after three
     /// refused registrations, and [`ErrorKind::Stopped`] when another connection took this one's
@@ -354,39 +354,48 @@ impl Client {
         self.run_until(pending::<()>()).await.map(drop)
     }
 
-    /// As [`Self::run`], until `signal` completes. Then it takes no new session, lets turns finish
+    /// As [`Self::run`], until `signal` completes. Then it takes no new turn, lets turns finish
     /// for the [grace period](Self::shutdown_grace), cancels the rest, waits one request timeout
     /// for acks, and says goodbye.
     ///
     /// # Errors
     /// Those of [`Self::run`], whose cancel safety this shares.
     pub async fn run_until(self, signal: impl Future) -> Result<Shutdown> {
-        self.mistake.map_or(Ok(()), Err)?;
-        let (uplink, delivery) = (self.handle.0.uplink(), self.handle.0.delivery());
+        if let Some(mistake) = self.mistake {
+            return Err(mistake);
+        }
+        let client = &self.handle.client;
+        let uplink = client.uplink();
         let versions = versions::to_offer(self.versions, self.agent.is_some())?;
-        #[allow(unused_mut, reason = "only tools add to it")]
-        let mut router = self.router;
         #[cfg(feature = "tools")]
-        let tools = self.toolbox.open(&self.handle.0, &mut router, self.cancel_grace)?;
+        let tools = self.toolbox.open(client, self.cancel_grace)?;
+        check_params(uplink.capabilities(Capabilities::validate).and(self.info.validate()))?;
         let dialer = Arc::new(Dialer::new(self.network, self.link, uplink.request_timeout()));
         uplink.set_downloads(Downloads::new(dialer.clone(), self.tokens.machine()));
-        let turns = Turns::new(self.agent, self.cancel_grace, (uplink.clone(), delivery.clone()));
-        let service = Service::new(router, turns.clone(), (uplink.clone(), delivery.clone()))?;
-        #[cfg(feature = "sqlite")]
-        let close_file = match self.outbox_file {
-            Some(source) => Some(outbox_file::attach(delivery.clone(), source).await?),
+        let turns =
+            Turns::new(self.agent, self.cancel_grace, uplink.clone(), client.table().clone());
+        let dispatcher = Dispatcher::new(client.clone(), turns.clone(), self.routes)?;
+        #[cfg(feature = "tools")]
+        let dispatcher = dispatcher.with_tools(tools.clone())?;
+        let journal = match self.start_journal {
+            Some(start) => Some(start(client.table().clone()).await?),
             None => None,
         };
         let connector =
-            Connector::new(service, uplink.clone(), self.tokens, dialer, (self.info, versions));
+            Connector::new(dispatcher, uplink.clone(), self.tokens, dialer, self.info, versions);
         let mut supervisor = Supervisor::new(connector, self.reconnect, self.keeps_trying);
-        let wind_down = |grace, patience| {
-            let turns = turns.wind_down(grace, patience);
+        // Gives the number of turns that it cancelled.
+        let wind_down = async |grace, patience| {
             #[cfg(feature = "tools")]
-            let turns = futures_util::future::join(turns, tools.wind_down(grace, patience));
-            #[cfg(feature = "tools")]
-            let turns = async { turns.await.0 };
-            turns
+            if let Some(tools) = &tools {
+                return futures_util::future::join(
+                    turns.wind_down(grace, patience),
+                    tools.wind_down(grace, patience),
+                )
+                .await
+                .0;
+            }
+            turns.wind_down(grace, patience).await
         };
         let orderly_stop = async {
             signal.await;
@@ -402,9 +411,8 @@ impl Client {
             canceled_turns = orderly_stop => Ok(canceled_turns),
         };
         supervisor.say_goodbye().await;
-        #[cfg(feature = "sqlite")]
-        if let Some(close_file) = close_file {
-            close_file.await;
+        if let Some(journal) = journal {
+            journal.close().await;
         }
         canceled_turns.map(|canceled_turns| turns.report(canceled_turns))
     }

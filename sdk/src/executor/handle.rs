@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use bma_executor_rpc::json::to_raw;
+use bma_executor_rpc::{Error, ErrorKind, Result, check_direction, debug_as, read_result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::connect::uplink::{ConnectionState, Uplink};
-use super::core::books::Stats;
-use super::runtime::delivery::Delivery;
-use crate::error::{Error, ErrorKind, Result};
-use crate::json::to_raw;
+use super::core::budget::Stats;
+use super::runtime::table::SessionTable;
 use crate::protocol::methods::{
     self, Direction, HarnessServes, Kind, Method, ModelTokenRefresh, Request,
 };
@@ -18,8 +18,6 @@ use crate::protocol::stubs::Transport;
 use crate::protocol::types::{
     Capabilities, ModelTokenRefreshParams, ModelTokenRefreshResult, ProtocolVersion,
 };
-use crate::rpc::{check_direction, read_result};
-use crate::support::debug_as;
 
 /// Calls the harness through a [`Client`](super::Client), and watches it. Dropping it does nothing.
 ///
@@ -27,19 +25,22 @@ use crate::support::debug_as;
 /// method for each of the harness's.
 #[derive(Clone)]
 #[must_use]
-pub struct ClientHandle(Arc<Uplink>, Arc<Delivery>);
+pub struct ClientHandle {
+    uplink: Arc<Uplink>,
+    table: Arc<SessionTable>,
+}
 
 impl ClientHandle {
     pub(crate) fn new() -> Self {
-        Self(Uplink::new(), Arc::default())
+        Self { uplink: Uplink::new(), table: Arc::default() }
     }
 
     pub(crate) fn uplink(&self) -> &Arc<Uplink> {
-        &self.0
+        &self.uplink
     }
 
-    pub(crate) fn delivery(&self) -> &Arc<Delivery> {
-        &self.1
+    pub(crate) fn table(&self) -> &Arc<SessionTable> {
+        &self.table
     }
 
     /// Sends any method once. While offline it waits one request timeout for a connection.
@@ -48,12 +49,13 @@ impl ClientHandle {
     /// [`ErrorKind::Refused`] with the harness's error, or unsent with "method not found" if the
     /// [agreed version](Self::protocol) lacks the method. [`ErrorKind::Offline`],
     /// [`ErrorKind::OutcomeUnknown`], [`ErrorKind::TooLarge`] if the harness reads no frame of that
-    /// size, [`ErrorKind::Protocol`] for a malformed result, and [`ErrorKind::Stopped`].
+    /// size, [`ErrorKind::Invalid`] unsent for params that break a bound of the contract,
+    /// [`ErrorKind::Protocol`] for a malformed result, and [`ErrorKind::Stopped`].
     ///
     /// # Cancel safety
     /// A dropped call may have been sent.
     pub async fn call<M: HarnessServes>(&self, params: M::Params) -> Result<M::Result> {
-        self.0.call::<M>(params).await
+        self.uplink.call::<M>(params).await
     }
 
     /// Sends a request until it is answered for good, through reconnects, for as long as the lease
@@ -69,7 +71,7 @@ impl ClientHandle {
     ) -> Result<M::Result> {
         let answer = tokio::select! {
             biased;
-            answer = self.0.repeat_until_answered(|peer| Some(peer.call::<M>(params))) => answer?,
+            answer = self.uplink.repeat_until_answered(|peer| Some(peer.call::<M>(params))) => answer?,
             () = self.lease_ended() => None,
         };
         answer.ok_or_else(|| {
@@ -81,34 +83,33 @@ impl ClientHandle {
     ///
     /// # Errors
     /// Those of [`Self::call`], whose cancel safety this shares. [`ErrorKind::Invalid`] if `params`
-    /// cannot be written as JSON, or the name has more than letters, digits and `._-/:$`.
+    /// cannot be written as JSON.
     pub async fn call_by_name<R: DeserializeOwned>(
         &self,
         method: &str,
         is_request: bool,
         params: impl Serialize,
     ) -> Result<R> {
-        if !method.chars().all(|letter| letter.is_alphanumeric() || "._-/:$".contains(letter)) {
-            return Err(Error::new(ErrorKind::Invalid, format!("{method:?} is no method's name")));
-        }
         let (params, kind) =
             (to_raw(&params)?, if is_request { Kind::Request } else { Kind::Notification });
-        let peer = self.0.peer_soon().await?;
-        methods::find(method).map_or(Ok(()), |info| peer.check_version(info))?;
-        read_result(method, peer.call_raw((method, kind), &params).await?.get())
+        let peer = self.uplink.peer_soon().await?;
+        if let Some(info) = methods::find(method) {
+            peer.check_version(info)?;
+        }
+        read_result(method, &peer.call_raw(method, kind, &params).await?)
     }
 
     /// The version that the latest connection agreed on, once there has been one.
     #[must_use]
     pub fn protocol(&self) -> Option<ProtocolVersion> {
-        self.0.protocol()
+        self.uplink.protocol()
     }
 
     /// Completes when the lease next ends, or the client stops. A lease ends when no heartbeat has
     /// been answered for that long, and the harness then gives up on the client's sessions. While the
     /// client stays offline, another ends after each such time. Cancel safe.
     pub fn lease_ended(&self) -> impl Future<Output = ()> + use<> {
-        self.0.lease().signal().cancelled_owned()
+        self.uplink.lease().signal().cancelled_owned()
     }
 
     /// Asks once for a new model token for a running turn.
@@ -126,26 +127,28 @@ impl ClientHandle {
     /// The connection's state, now and as it changes.
     #[must_use]
     pub fn state(&self) -> watch::Receiver<ConnectionState> {
-        self.0.watch()
+        self.uplink.watch()
     }
 
     /// The counters as they stand.
     #[must_use]
     pub fn stats(&self) -> Stats {
-        self.1.sessions(|sessions| sessions.books().stats())
+        self.table.lock().sessions().budget().stats()
     }
 
     /// Changes what the executor declares, on this connection and all later ones. Calls take
     /// turns, so `change` must not make another. On v1.0 the harness learns of it at the next connection.
+    /// A change that breaks a bound of the contract is not made, and is logged as an error; call
+    /// `validate` on the capabilities to hear of that yourself.
     pub fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
-        self.0.update_capabilities(change);
+        self.uplink.update_capabilities(change);
     }
 
     /// Lists a session in heartbeats and resumes, or stops listing it. This is for sessions that
     /// you took through `session.assign`; agent sessions are listed anyway.
     pub fn set_session_active(&self, session_id: &str, is_active: bool) {
         let id = session_id.to_owned();
-        self.0.assigned(|ids| if is_active { ids.insert(id) } else { ids.remove(&id) });
+        self.uplink.assigned(|ids| if is_active { ids.insert(id) } else { ids.remove(&id) });
     }
 }
 
@@ -155,7 +158,7 @@ impl Transport for ClientHandle {
 
     async fn call<M: Method>(&self, params: M::Params) -> Result<M::Result> {
         check_direction::<M>(Direction::ToHarness)?;
-        self.0.call::<M>(params).await
+        self.uplink.call::<M>(params).await
     }
 }
 

@@ -5,6 +5,7 @@ mod agent;
 mod client;
 mod connect;
 mod core;
+mod dispatch;
 mod handle;
 mod runtime;
 #[cfg(feature = "tools")]
@@ -22,10 +23,11 @@ pub use self::client::Client;
 pub use self::connect::credentials::Credentials;
 pub use self::connect::token::{Token, TokenSource};
 pub use self::connect::uplink::ConnectionState;
-pub use self::core::books::Stats;
+pub use self::core::budget::Stats;
 pub use self::core::history::{HistoryItem, PastMessage, PastToolCall, PastToolResult};
 pub use self::handle::ClientHandle;
 pub use self::runtime::hooks::EndedTurn;
+pub use self::runtime::journal_writer::{OutboxCommit, OutboxStorage};
 pub use self::runtime::live_turn::StopCause;
 pub use self::runtime::turns::Shutdown;
 #[cfg(feature = "tools")]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::{Error, ErrorKind, Result};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::wire::Wire;
-use crate::error::{Error, ErrorKind, Result};
 use crate::executor::{Client, ClientHandle};
 use crate::harness::Harness;
 use crate::protocol::types::AgentCapability;

@@ -35,6 +35,7 @@ mod wire;
 use std::time::Duration;
 
 use agent::Agent;
+use bma_executor_rpc::time::bounded;
 use tokio::time::{Instant, timeout_at};
 pub use transcript::Transcript;
 
@@ -45,7 +46,6 @@ use crate::protocol::types::{
     AgentCapability, AgentCustomToolUseEvent, InteractionKind, InteractionRequestParams,
     InteractionScope,
 };
-use crate::support::bounded;
 use crate::{Error, ErrorKind, Result, text_content};
 
 const FIRST_EXECUTOR: &str = "agent-under-test";

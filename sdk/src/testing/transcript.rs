@@ -19,6 +19,7 @@ impl Transcript {
         match update {
             Update::Stored(entry) => self.entries.push(entry),
             Update::Delta(delta) => self.deltas.push(delta.text.clone()),
+            _ => {}
         }
     }
 

@@ -4,11 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, mem};
 
+use bma_executor_rpc::sync::lock;
+use bma_executor_rpc::{Link, open_link};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::link::Link;
-use crate::support::lock;
 
 #[derive(Debug)]
 pub(super) struct Wire {
@@ -36,7 +35,7 @@ impl Wire {
         if matches!(*lock(&self.state), State::DownUntil(end) if Instant::now() < end) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let mut far = self.to_harness.open().await?;
+        let mut far = open_link(&self.to_harness).await?;
         let (ours, mut near) = tokio::io::duplex(64 << 10);
         let relay = async move { drop(tokio::io::copy_bidirectional(&mut near, &mut far).await) };
         *lock(&self.state) = State::Up { _relay: AbortOnDropHandle::new(tokio::spawn(relay)) };

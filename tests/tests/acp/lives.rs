@@ -5,7 +5,7 @@ use std::time::Duration;
 use bma_executor_sdk::Result;
 use tokio::process::Command;
 
-use crate::rig::{AGENT, Rig, bridge, in_time};
+use crate::acp::rig::{AGENT, Rig, bridge, in_time};
 
 async fn until_gone(pid: &str) {
     let is_alive = || {

@@ -4,7 +4,7 @@ use bma_executor_sdk::Result;
 use bma_executor_sdk::harness::UserMessage;
 use bma_executor_sdk::protocol::types::{AgentTurnConfig, CustomToolDefinition, InteractionScope};
 
-use crate::rig::Rig;
+use crate::acp::rig::Rig;
 
 #[tokio::test]
 async fn text_thoughts_plans_and_calls_are_stored_in_order_through_noise() {

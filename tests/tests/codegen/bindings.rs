@@ -13,9 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::contract::{Contract, OURS, read_json};
+use crate::codegen::contract::{Contract, OURS, read_json};
 
-fn example(file: &str) -> Value {
+pub(crate) fn example(file: &str) -> Value {
     read_json(&project(OURS).join("examples").join(file))
 }
 
@@ -26,8 +26,8 @@ fn round_trip<T: Serialize + DeserializeOwned>(value: &Value) -> T {
     typed
 }
 
-/// A validator for `schema`, with every definition of the contract in one document.
-fn validator(contract: &Contract, schema: &Value) -> jsonschema::Validator {
+/// `schema` with every definition of the contract in one document.
+pub(crate) fn bundled(contract: &Contract, mut schema: Value) -> Value {
     fn localise(value: &mut Value) {
         match value {
             Value::Object(members) => members.values_mut().for_each(localise),
@@ -40,9 +40,26 @@ fn validator(contract: &Contract, schema: &Value) -> jsonschema::Validator {
     }
     let files =
         contract.0.as_object().unwrap().values().filter_map(|file| file["$defs"].as_object());
-    let mut whole = json!({"allOf": [schema], "$defs": files.flatten().map(|(k, v)| (k.clone(), v.clone())).collect::<Map<_, _>>()});
-    localise(&mut whole);
-    jsonschema::draft202012::new(&whole).unwrap()
+    for (name, definition) in files.flatten() {
+        schema["$defs"][name] = definition.clone();
+    }
+    localise(&mut schema);
+    schema
+}
+
+fn validator(contract: &Contract, schema: &Value) -> jsonschema::Validator {
+    jsonschema::draft202012::new(&bundled(contract, json!({"allOf": [schema]}))).unwrap()
+}
+
+/// A method's params as the schema of one object.
+pub(crate) fn params_schema(method: &Value) -> Value {
+    let params = method["params"].as_array().unwrap();
+    let schemas = params
+        .iter()
+        .map(|param| (param["name"].as_str().unwrap().into(), param["schema"].clone()));
+    let required =
+        params.iter().filter(|param| param["required"] == true).map(|param| &param["name"]);
+    json!({"type": "object", "properties": schemas.collect::<Map<_, _>>(), "required": required.collect::<Vec<_>>()})
 }
 
 fn check_result<M: Method>(result: &Value) {
@@ -59,14 +76,9 @@ fn every_method_has_a_valid_example_that_survives_the_bindings() {
     );
     for method in declared {
         let name = method["name"].as_str().unwrap();
-        let (params, example) = (method["params"].as_array().unwrap(), &examples[name]);
-        let schemas = params
-            .iter()
-            .map(|param| (param["name"].as_str().unwrap().into(), param["schema"].clone()));
-        let required =
-            params.iter().filter(|param| param["required"] == true).map(|param| &param["name"]);
-        let schema = json!({"type": "object", "properties": schemas.collect::<Map<_, _>>(),
-            "required": required.collect::<Vec<_>>(), "additionalProperties": false});
+        let example = &examples[name];
+        let mut schema = params_schema(method);
+        schema["additionalProperties"] = json!(false);
         let check = validator(&contract, &schema);
         check.validate(&example["params"]).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert!(!check.is_valid(&json!({"unheard_of": 1})));

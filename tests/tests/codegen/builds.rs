@@ -9,9 +9,9 @@ use bma_executor_sdk::protocol::CONTRACT_VERSION;
 use bma_tests::project;
 use serde_json::json;
 
-use crate::contract::Contract;
-use crate::sample::{changes, sample};
-use crate::user_crate::{SERDE, cargo, new_crate, succeeds};
+use crate::codegen::contract::Contract;
+use crate::codegen::sample::{changes, sample};
+use crate::codegen::user_crate::{SERDE, cargo, new_crate, succeeds};
 
 #[test]
 #[ignore = "builds another crate"]

@@ -6,10 +6,10 @@ use std::path::Path;
 use bma_tests::project;
 use serde_json::{Value, json};
 
-use crate::command::run;
-use crate::contract::Contract;
-use crate::sample::{ORDER, changes, sample};
-use crate::user_crate::{SERDE, cargo, new_crate, succeeds};
+use crate::codegen::command::run;
+use crate::codegen::contract::Contract;
+use crate::codegen::sample::{ORDER, changes, sample};
+use crate::codegen::user_crate::{SERDE, cargo, new_crate, succeeds};
 
 /// Bumps the contract in `root/api` to `new`, with the bindings in `root/src/wire`.
 fn bump(root: &Path, new: &Contract, flags: &str) -> (i32, String) {

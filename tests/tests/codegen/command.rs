@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::sample::sample;
+use crate::codegen::sample::sample;
 
 pub(crate) fn run(folder: &Path, arguments: &str) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_codegen-under-test"));

@@ -4,7 +4,7 @@ use bma_codegen::diff::Diff;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::contract::Contract;
+use crate::codegen::contract::Contract;
 
 /// Reorders each list whose order means nothing, and rewrites all prose.
 fn reword(value: &mut Value, random: &mut Rng) {

@@ -3,8 +3,8 @@
 use bma_codegen::diff::{Diff, End, Format, Upgrade};
 use serde_json::{Value, json};
 
-use crate::contract::Contract;
-use crate::sample::{ORDER, sample};
+use crate::codegen::contract::Contract;
+use crate::codegen::sample::{ORDER, sample};
 
 #[test]
 fn an_event_reaches_the_methods_that_carry_it_in_a_looser_form() {

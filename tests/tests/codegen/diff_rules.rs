@@ -6,7 +6,7 @@ use bma_codegen::diff::{Bump, End, Format, RULES, Report, Upgrade, rules_table};
 use bma_tests::project;
 use serde_json::{Value, json};
 
-use crate::sample::{ORDER, changes, sample};
+use crate::codegen::sample::{ORDER, changes, sample};
 
 fn rules_of(report: &Report) -> Vec<&str> {
     report.findings.iter().map(|finding| finding.rule).collect()

@@ -7,8 +7,8 @@ use bma_codegen::Generator;
 use bma_tests::project;
 use serde_json::json;
 
-use crate::contract::{Contract, OURS};
-use crate::sample::{ORDER, sample};
+use crate::codegen::contract::{Contract, OURS};
+use crate::codegen::sample::{ORDER, sample};
 
 fn refusal(contract: &Path) -> String {
     let out = tempfile::tempdir().unwrap();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::contract::Contract;
+use crate::codegen::contract::Contract;
 
 fn object(required: &[&str], properties: Value) -> Value {
     json!({"type": "object", "required": required, "properties": properties})

@@ -7,10 +7,10 @@ use bma_tests::project;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::command::run;
-use crate::contract::{Contract, read_json};
-use crate::sample::sample;
-use crate::user_crate::{SERDE, cargo, new_crate, succeeds};
+use crate::codegen::command::run;
+use crate::codegen::contract::{Contract, read_json};
+use crate::codegen::sample::sample;
+use crate::codegen::user_crate::{SERDE, cargo, new_crate, succeeds};
 
 /// The schema of a required member. A case with nothing else is a definition for the others.
 #[derive(Deserialize)]

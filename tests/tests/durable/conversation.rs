@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::process::Command;
 
-use crate::in_time;
+use crate::durable::in_time;
 
 /// It answers with all that the user has said, and after `wait` calls a tool that needs approval.
 async fn model(Json(request): Json<Value>) -> String {

@@ -10,8 +10,8 @@ use bma_tests::{agent, capability};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 
-use crate::formats::alter;
-use crate::in_time;
+use crate::durable::formats::alter;
+use crate::durable::in_time;
 
 const SAID: usize = 40;
 
@@ -76,7 +76,7 @@ async fn a_delete_by_hand_leaves_the_store_whole() -> Result<()> {
     let harness = serve(&path).await?;
     talk(&harness, &ids).await?;
     harness.shutdown().await;
-    alter(&path, "DELETE FROM entries; DELETE FROM states").await;
+    alter(&path, "DELETE FROM entries; DELETE FROM states");
     let harness = serve(&path).await?;
     talk(&harness, &ids[..2]).await?;
     let log = harness.session("1").read(0, 1000).await?;
@@ -107,18 +107,16 @@ async fn deleted_text_leaves_the_outbox_file_and_its_journal() -> Result<()> {
 
 #[tokio::test]
 async fn a_delete_fails_while_a_reader_keeps_its_text_in_the_journal() -> Result<()> {
-    use sqlx::{ConnectOptions, Connection};
-
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("store");
     let harness = serve(&path).await?;
     talk(&harness, &["secret".to_owned()]).await?;
-    let mut reader =
-        sqlx::sqlite::SqliteConnectOptions::new().filename(&path).connect().await.unwrap();
-    sqlx::raw_sql("BEGIN; SELECT count(*) FROM entries").execute(&mut reader).await.unwrap();
+    let reader = rusqlite::Connection::open(&path).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    reader.query_row("SELECT count(*) FROM entries", [], |_| Ok(())).unwrap();
     let session = harness.session("secret");
     assert_eq!(session.delete().await.unwrap_err().kind(), bma_executor_sdk::ErrorKind::Storage);
-    reader.close().await.unwrap();
+    drop(reader);
     session.delete().await?;
     assert!(!all_bytes(folder.path()).contains("<secret>"));
     Ok(())

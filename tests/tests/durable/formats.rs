@@ -10,10 +10,10 @@ use bma_executor_sdk::harness::{AgentPlatform, Harness, Record, UserMessage};
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{agent, capability, log_of, project};
-use sqlx::{ConnectOptions, Connection};
+
 use tokio::sync::mpsc;
 
-use crate::{in_time, message};
+use crate::durable::{in_time, message};
 
 fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
     std::fs::copy(project("tests/fixtures").join(name), folder.join(name)).unwrap();
@@ -113,10 +113,11 @@ pub(crate) async fn check_fixture_store_2(platform: impl AgentPlatform) {
 }
 
 #[tokio::test]
-async fn format_2_of_the_store_opens() -> Result<()> {
-    let folder = tempfile::tempdir().unwrap();
-    let store = SqliteStore::open(copy_fixture("store-2.sqlite", folder.path())).await?;
-    check_fixture_store_2(store).await;
+async fn formats_2_and_3_of_the_store_open() -> Result<()> {
+    for fixture in ["store-2.sqlite", "store-3.sqlite"] {
+        let folder = tempfile::tempdir().unwrap();
+        check_fixture_store_2(SqliteStore::open(copy_fixture(fixture, folder.path())).await?).await;
+    }
     Ok(())
 }
 
@@ -150,11 +151,8 @@ async fn files_are_private_and_hold_no_credential() -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn alter(path: &Path, sql: &'static str) {
-    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(path).create_if_missing(true);
-    let mut connection = options.connect().await.unwrap();
-    sqlx::raw_sql(sql).execute(&mut connection).await.unwrap();
-    connection.close().await.unwrap();
+pub(crate) fn alter(path: &Path, sql: &str) {
+    rusqlite::Connection::open(path).unwrap().execute_batch(sql).unwrap();
 }
 
 #[tokio::test]
@@ -165,8 +163,8 @@ async fn a_newer_a_damaged_or_a_foreign_file_is_refused_by_name_and_left_untouch
         let folder = tempfile::tempdir().unwrap();
         let at = |name: &str| folder.path().join(name);
         let mut bytes = std::fs::read(copy_fixture(own, folder.path())).unwrap();
-        alter(&at(own), "PRAGMA user_version = 99").await;
-        alter(&at("theirs"), "CREATE TABLE recipes (name TEXT)").await;
+        alter(&at(own), "PRAGMA user_version = 99");
+        alter(&at("theirs"), "CREATE TABLE recipes (name TEXT)");
         std::fs::write(at("text"), "A shopping list, and no database at all.").unwrap();
         std::fs::write(at("cut"), &bytes[..bytes.len() - 4096]).unwrap();
         bytes[8192..8300].fill(0xff);

@@ -15,8 +15,8 @@ use futures_util::StreamExt;
 use futures_util::stream::select_all;
 use serde_json::{Value, json};
 
-use crate::process::{HarnessProcess, roaming_client, spawn_agent};
-use crate::{audit, in_time, message};
+use crate::durable::process::{HarnessProcess, roaming_client, spawn_agent};
+use crate::durable::{audit, in_time, message};
 
 const KILLS: usize = 50;
 const SESSIONS: [&str; 4] = ["s0", "s1", "s2", "s3"];

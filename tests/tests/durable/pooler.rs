@@ -8,7 +8,7 @@ use bma_tests::Postgres;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::in_time;
+use crate::durable::in_time;
 
 const PROGRAM: &str = "/usr/sbin/pgbouncer";
 

@@ -1,13 +1,13 @@
 //! Several harness processes on one PostgreSQL.
 
-use bma_executor_sdk::harness::store::{PostgresStore, Store, check_conformance};
+use bma_executor_sdk::harness::store::{PostgresStore, check_conformance};
 use bma_executor_sdk::harness::{Entry, Harness, Subscription, UserMessage};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{Postgres, agent, capability, log_of, project};
 
-use crate::formats::{check_fixture_store, check_fixture_store_2};
-use crate::process::{HarnessProcess, roaming_client};
-use crate::{audit, in_time};
+use crate::durable::formats::{check_fixture_store, check_fixture_store_2};
+use crate::durable::process::{HarnessProcess, roaming_client};
+use crate::durable::{audit, in_time};
 
 /// Gives the connection that it ran on.
 pub(crate) async fn execute(server: &Postgres, sql: &str) -> tokio_postgres::Client {
@@ -38,21 +38,35 @@ async fn format_1_opens_and_newer_or_foreign_tables_are_refused() -> Result<()> 
     let dump = std::fs::read_to_string(project("tests/fixtures/store-1.postgres.sql")).unwrap();
     execute(&server, &dump).await;
     check_fixture_store(PostgresStore::connect(&server.url()).await?).await;
-    // A process of format 1 that still runs writes four columns, and its session counts as active.
-    let older = execute(&server, "INSERT INTO bma_states SELECT 'session:t', 1, NULL, '{}'").await;
-    let listed = PostgresStore::connect(&server.url()).await?.list((u64::MAX, ""), 9).await?;
-    assert_eq!(listed.iter().map(|it| &it.id).collect::<Vec<_>>(), ["session:t", "session:s"]);
-    older.batch_execute("UPDATE bma_format SET version = 99").await.unwrap();
+    execute(&server, "UPDATE bma_format SET version = 99").await;
     assert!(refusal().await.contains("format 99 is newer"));
     Ok(())
 }
 
 #[tokio::test]
-async fn format_2_opens() -> Result<()> {
-    let Some(server) = Postgres::start("the store's formats") else { return Ok(()) };
-    let dump = std::fs::read_to_string(project("tests/fixtures/store-2.postgres.sql")).unwrap();
-    execute(&server, &dump).await;
-    check_fixture_store_2(PostgresStore::connect(&server.url()).await?).await;
+async fn formats_2_and_3_open_and_the_trigger_for_format_1_is_dropped() -> Result<()> {
+    const TRIGGER: &str = "
+        CREATE FUNCTION bma_note_activity() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NEW; END $$;
+        CREATE TRIGGER bma_note_activity BEFORE UPDATE ON bma_states
+            FOR EACH ROW EXECUTE FUNCTION bma_note_activity()";
+
+    for (fixture, addition) in [("store-2.postgres.sql", TRIGGER), ("store-3.postgres.sql", "")] {
+        let Some(server) = Postgres::start("the store's formats") else { return Ok(()) };
+        execute(
+            &server,
+            &std::fs::read_to_string(project("tests/fixtures").join(fixture)).unwrap(),
+        )
+        .await;
+        let client = execute(&server, addition).await;
+        check_fixture_store_2(PostgresStore::connect(&server.url()).await?).await;
+        assert!(
+            client
+                .query("SELECT FROM pg_trigger WHERE tgname LIKE 'bma%'", &[])
+                .await
+                .unwrap()
+                .is_empty()
+        );
+    }
     Ok(())
 }
 

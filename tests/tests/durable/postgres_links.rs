@@ -9,8 +9,8 @@ use futures_util::future::join_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 
-use crate::in_time;
-use crate::postgres::execute;
+use crate::durable::in_time;
+use crate::durable::postgres::execute;
 
 /// Gives a URL through a relay. At the signal, its connections stay open and carry no more.
 async fn relay(server: &Postgres) -> (String, Arc<Notify>) {

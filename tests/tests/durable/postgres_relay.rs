@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_postgres::{AsyncMessage, NoTls, Notification};
 
-use crate::in_time;
+use crate::durable::in_time;
 
 /// Listens on every channel that is in use.
 async fn eavesdrop(

@@ -4,7 +4,7 @@ use bma_executor_sdk::harness::store::PostgresStore;
 use bma_tests::Postgres;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
-use crate::postgres::execute;
+use crate::durable::postgres::execute;
 
 fn authority(name: &str) -> CertifiedIssuer<'static, KeyPair> {
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();

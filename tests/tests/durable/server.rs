@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::in_time;
-use crate::process::roaming_client;
+use crate::durable::in_time;
+use crate::durable::process::roaming_client;
 
 struct Copy {
     child: Child,

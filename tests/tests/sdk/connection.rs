@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::seconds;
+use crate::sdk::seconds;
 
 pub(crate) fn start(session: &str, turn: &str, text: &str) -> Value {
     json!({"session_id": session, "turn_id": turn, "input_id": turn, "input": [{"type": "text", "text": text}]})

@@ -15,10 +15,10 @@ use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::connection::start;
-use crate::guards::harness_with;
-use crate::seconds;
-use crate::truth::{Doer, Rig, story};
+use crate::sdk::connection::start;
+use crate::sdk::guards::harness_with;
+use crate::sdk::seconds;
+use crate::sdk::truth::{Doer, Rig, story};
 
 fn from(user: &str, text: &str) -> UserMessage {
     UserMessage::from(text).with_metadata(BTreeMap::from([("user".into(), user.into())]))

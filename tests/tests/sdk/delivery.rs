@@ -12,8 +12,8 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::connection::start;
-use crate::seconds;
+use crate::sdk::connection::start;
+use crate::sdk::seconds;
 
 #[tokio::test(start_paused = true)]
 async fn events_survive_cuts_in_order_at_any_window() -> Result<()> {

@@ -10,7 +10,7 @@ use bma_executor_sdk::{BlockText, ErrorKind};
 use bma_tests::{Platform, RawPeer, agent, capability};
 use serde_json::{Value, json};
 
-use crate::transports::bind;
+use crate::sdk::transports::bind;
 
 const INPUT: &str = r#"[{"type": "text", "text": "fetched"}]"#;
 

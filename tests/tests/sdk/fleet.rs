@@ -7,8 +7,8 @@ use bma_tests::{FaultyStore, RawPeer};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::guards::{harness_with, open_turn};
-use crate::seconds;
+use crate::sdk::guards::{harness_with, open_turn};
+use crate::sdk::seconds;
 
 pub(crate) fn two_harnesses() -> (FaultyStore, Harness, Harness) {
     let store = FaultyStore::new(|_| None);

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
-use crate::connection::start;
-use crate::seconds;
+use crate::sdk::connection::start;
+use crate::sdk::seconds;
 
 const V1: &str = "bma.executor.v1";
 const V1_1: &str = "bma.executor.v1.1";

@@ -12,9 +12,9 @@ use bma_executor_sdk::{BlockText, Result};
 use bma_tests::{FaultyStore, Platform, RawPeer, agent, capability, log_of};
 use serde_json::{Map, Value, json};
 
-use crate::fleet::two_harnesses;
-use crate::guards::harness_with;
-use crate::seconds;
+use crate::sdk::fleet::two_harnesses;
+use crate::sdk::guards::harness_with;
+use crate::sdk::seconds;
 
 fn words(history: &[HistoryItem]) -> String {
     let word = |item: &HistoryItem| match item {
@@ -237,9 +237,7 @@ async fn only_the_executor_of_an_open_turn_may_ask_and_a_users_route_wins() {
     let own = Harness::builder(MemoryStore::new()).token("token-a", "a");
     let own =
         own.on::<SessionHistory>(|_, _| async { Ok(SessionHistoryResult::new(Vec::new(), true)) });
-    let answer =
-        Brain::on(own.build().unwrap()).await.0.call("session.history", ask("s", "t", 1)).await;
-    assert_eq!(answer["result"]["has_more"], true);
+    assert!(own.build().unwrap_err().to_string().contains("serves session.history itself"));
 }
 
 #[tokio::test(start_paused = true)]

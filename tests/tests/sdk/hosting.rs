@@ -16,8 +16,8 @@ use bma_tests::{Fault, FaultyStore, Network, RawPeer, agent, capability, log_of}
 use serde_json::{Map, json};
 use tokio::time::sleep;
 
-use crate::guards::{event, harness_with, open_turn};
-use crate::seconds;
+use crate::sdk::guards::{event, harness_with, open_turn};
+use crate::sdk::seconds;
 
 /// Its agent says as many messages as the input names, or else asks for an approval.
 fn client(client: Client) -> Client {
@@ -97,7 +97,10 @@ async fn what_a_caller_must_branch_on_is_typed() -> Result<()> {
 
     let mut peer = RawPeer::executor(&harness, "token-a", &[]).await;
     open_turn(&harness, &mut peer, "s").await;
-    let input = TurnInputParams::new(Vec::new(), "i", "s", "t");
+    let empty = TurnInputParams::new(Vec::new(), "i", "s", "t");
+    assert_eq!(executor.send_turn_input(empty).await.unwrap_err().kind(), ErrorKind::Invalid);
+    let content = serde_json::from_value(json!([{"type": "text", "text": "hi"}])).unwrap();
+    let input = TurnInputParams::new(content, "i", "s", "t");
     let (over, ()) = tokio::join!(executor.send_turn_input(input.clone()), async {
         let request = peer.expect("turn.input").await;
         peer.refuse(&request, -32013).await;

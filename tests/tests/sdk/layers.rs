@@ -9,18 +9,20 @@ use syn::visit::{self, Visit};
 
 /// Each end's layers from the top down, as in docs/architecture.md. A module belongs to the longest
 /// entry that its path begins with, and may import from that entry and those below it.
-const STACKS: [&[&str]; 2] = [
+const STACKS: [&[&str]; 3] = [
+    &["rpc"],
     &[
         "testing",
         "executor",
         "executor::client",
+        "executor::dispatch",
         "executor::tools",
         "executor::agent",
         "executor::handle",
         "executor::runtime",
         "executor::connect",
         "executor::core",
-        "rpc",
+        "tools",
         "",
     ],
     &[
@@ -39,27 +41,35 @@ const STACKS: [&[&str]; 2] = [
         "harness::tasks",
         "harness::ledger",
         "harness::store",
-        "rpc",
         "",
     ],
 ];
-const CORES: [&str; 3] = ["executor::core", "harness::ledger", "tools::book"];
-const NOT_IN_A_CORE: [&str; 9] = [
+/// Their modules are read as if they were the sdk's, under these names.
+const OTHER_CRATES: [&str; 2] = ["harness", "rpc"];
+const CORES: [&str; 4] = ["executor::core", "harness::ledger", "rpc::flight", "rpc::tool_calls"];
+const NOT_IN_A_CORE: [&str; 14] = [
     "tokio",
     "tokio_util",
-    "rpc",
-    "sqlite",
+    "Peer",
+    "Reply",
+    "Incoming",
+    "bma_executor_rpc::sync",
+    "rusqlite",
     "std::fs",
     "std::net",
     "std::thread",
     "Instant::now",
     "SystemTime::now",
+    "micros_now",
+    "timestamp_in",
 ];
 
 /// Each module, with every path that it names. Those in the crate begin at its root.
 type Imports = BTreeMap<String, BTreeSet<String>>;
 
 struct Reader<'a> {
+    /// What `crate` stands for.
+    root: &'a [String],
     module: &'a [String],
     paths: BTreeSet<String>,
 }
@@ -68,7 +78,7 @@ impl Reader<'_> {
     fn add(&mut self, path: Vec<String>) {
         let ups = path.iter().take_while(|it| *it == "super").count();
         let whole = match path[0].as_str() {
-            "crate" => path[1..].to_vec(),
+            "crate" => [self.root, &path[1..]].concat(),
             "self" => [self.module, &path[1..]].concat(),
             "super" => [&self.module[..self.module.len() - ups], &path[ups..]].concat(),
             _ => path,
@@ -115,7 +125,12 @@ impl Visit<'_> for Reader<'_> {
 }
 
 fn read_source(module: &[String], source: &str, imports: &mut Imports) {
-    let mut reader = Reader { module, paths: BTreeSet::new() };
+    let is_in_the_sdk = module.first().is_none_or(|first| !OTHER_CRATES.contains(&first.as_str()));
+    let mut reader = Reader {
+        root: if is_in_the_sdk { &[] } else { &module[..1] },
+        module,
+        paths: BTreeSet::new(),
+    };
     reader.visit_file(&syn::parse_file(source).unwrap());
     imports.entry(module.join("::")).or_default().extend(reader.paths);
 }
@@ -126,8 +141,9 @@ fn read_folder(folder: &Path, module: &[String], imports: &mut Imports) {
         let child = [module, std::slice::from_ref(&name)].concat();
         match name.as_str() {
             _ if path.is_dir() => read_folder(&path, &child, imports),
-            "lib" | "tests" => {}
-            "mod" => read_source(module, &fs::read_to_string(path).unwrap(), imports),
+            "tests" => {}
+            "lib" if module.is_empty() => {}
+            "lib" | "mod" => read_source(module, &fs::read_to_string(path).unwrap(), imports),
             _ => read_source(&child, &fs::read_to_string(path).unwrap(), imports),
         }
     }
@@ -136,6 +152,9 @@ fn read_folder(folder: &Path, module: &[String], imports: &mut Imports) {
 fn sdk() -> Imports {
     let mut imports = Imports::new();
     read_folder(&project("sdk/src"), &[], &mut imports);
+    for name in OTHER_CRATES {
+        read_folder(&project(name).join("src"), &[name.to_owned()], &mut imports);
+    }
     imports
 }
 
@@ -191,7 +210,7 @@ fn imports_point_one_way() {
 #[test]
 fn each_kind_of_wrong_import_is_found() {
     for (module, source, fault) in [
-        ("rpc::frame", "use crate::executor::{Client};", "rpc::frame imports executor, which"),
+        ("rpc::frame", "use crate::peer::{Peer};", "rpc::frame imports rpc::peer in a circle"),
         ("executor::client", "fn f(_: crate::harness::Harness) {}", "imports harness, which"),
         ("harness::log::logs", "use super::super::cluster::leases::*;", "leases, which is not"),
         ("executor::core::outbox", "use super::sessions::Sessions as S;", "sessions in a circle"),

@@ -14,9 +14,9 @@ use bma_tests::{Platform, capability};
 use serde_json::json;
 use tokio::time::{Instant, advance, sleep, timeout};
 
-use crate::connection::start;
-use crate::seconds;
-use crate::truth::{Doer, Rig, story};
+use crate::sdk::connection::start;
+use crate::sdk::seconds;
+use crate::sdk::truth::{Doer, Rig, story};
 
 #[tokio::test(start_paused = true)]
 async fn what_waited_in_the_socket_of_a_frozen_process_is_acted_on_only_within_the_lease() {
@@ -67,7 +67,7 @@ async fn with_default_settings_a_turn_outlasts_an_outage_of_45_seconds() -> Resu
 
 #[tokio::test(start_paused = true)]
 async fn tries_that_hang_do_not_keep_a_busy_client_from_trying_ten_times_a_lease() -> Result<()> {
-    let harness = crate::guards::harness_with(bma_tests::FaultyStore::new(|_| None));
+    let harness = crate::sdk::guards::harness_with(bma_tests::FaultyStore::new(|_| None));
     let tries = Arc::new(AtomicUsize::new(0));
     let (counted, server) = (tries.clone(), harness.clone());
     let link = Link::new(move || {

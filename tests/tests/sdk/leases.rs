@@ -8,8 +8,8 @@ use bma_tests::{Fault, FaultyStore, RawPeer};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::guards::{harness_with, open_turn};
-use crate::seconds;
+use crate::sdk::guards::{harness_with, open_turn};
+use crate::sdk::seconds;
 
 async fn is_open(harness: &Harness) -> bool {
     harness.session("s").pending().await.unwrap().turn_id.is_some()

@@ -10,8 +10,8 @@ use bma_tests::{Network, Platform, RawPeer, agent, capability};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::guards::harness_with;
-use crate::seconds;
+use crate::sdk::guards::harness_with;
+use crate::sdk::seconds;
 
 const MEGABIT: u32 = 125_000;
 

@@ -9,8 +9,8 @@ use futures_util::future::try_join_all;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use crate::fleet::two_harnesses;
-use crate::seconds;
+use crate::sdk::fleet::two_harnesses;
+use crate::sdk::seconds;
 
 /// It never ends a turn of `wait`, and otherwise says what the user has said before.
 pub(crate) async fn join(harness: &Harness, id: &str, max_sessions: i64) -> JoinHandle<Result<()>> {

@@ -1,8 +1,7 @@
 //! What an agent's restart, or a session's move, must not lose or repeat.
 
-use std::collections::BTreeMap;
 use std::future::pending;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, Turn};
@@ -10,15 +9,15 @@ use bma_executor_sdk::harness::store::MemoryStore;
 use bma_executor_sdk::harness::{Executor, Harness};
 use bma_executor_sdk::protocol::methods::TurnStart;
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
-use bma_tests::{Platform, agent, capability, log_of};
-use futures_util::FutureExt;
+use bma_tests::{Disk, Platform, agent, capability, log_of};
+
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::connection::start;
-use crate::seconds;
+use crate::sdk::connection::start;
+use crate::sdk::seconds;
 
 /// Tells of each turn that it runs, and of each close.
 struct Reporter(&'static str, mpsc::UnboundedSender<String>);
@@ -110,15 +109,10 @@ async fn a_repeated_start_runs_nothing_whether_or_not_the_agent_remembers_it() -
 
 #[tokio::test(start_paused = true)]
 async fn a_restart_ends_its_turn_though_the_disk_is_slower_than_the_connection() -> Result<()> {
-    let (harness, disk) = (Harness::new(MemoryStore::new()), Arc::new(Mutex::new(BTreeMap::new())));
+    let harness = Harness::new(MemoryStore::new());
+    let disk = Arc::new(Disk::default());
     let run = || {
-        let (disk, rows) = (disk.clone(), disk.lock().unwrap().clone());
-        let rows = rows.into_iter().filter_map(|(key, json)| Option::zip(Some(key), json));
-        let client =
-            Client::over(harness.pair("e")).simulated_outbox_file(rows.collect(), move |it| {
-                disk.lock().unwrap().extend(it.clone());
-                sleep(seconds(1)).map(Ok)
-            });
+        let client = Client::over(harness.pair("e")).outbox_storage(disk.mount(|| seconds(1) / 2));
         tokio::spawn(client.serve_agent(agent(|_| pending()), capability()).run())
     };
     let (first, session) = (run(), harness.wait_for("e").await?.session("s"));

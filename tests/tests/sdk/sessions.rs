@@ -14,10 +14,10 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::fleet::two_harnesses;
-use crate::guards::{harness_with, open_turn};
-use crate::pool::join;
-use crate::seconds;
+use crate::sdk::fleet::two_harnesses;
+use crate::sdk::guards::{harness_with, open_turn};
+use crate::sdk::pool::join;
+use crate::sdk::seconds;
 
 async fn talk(harness: &Harness, sessions: &[&str], text: &str) -> Result<()> {
     for id in sessions {

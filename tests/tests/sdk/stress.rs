@@ -10,9 +10,9 @@ use bma_tests::{FaultyStore, Platform, RawPeer, agent, capability, log_of};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use crate::connection::start;
-use crate::guards::{event, harness_with, open_turn};
-use crate::seconds;
+use crate::sdk::connection::start;
+use crate::sdk::guards::{event, harness_with, open_turn};
+use crate::sdk::seconds;
 
 #[tokio::test(start_paused = true)]
 async fn streams_that_send_nothing_make_way_for_an_executor() {

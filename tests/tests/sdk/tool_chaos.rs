@@ -14,8 +14,8 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::fleet::two_harnesses;
-use crate::seconds;
+use crate::sdk::fleet::two_harnesses;
+use crate::sdk::seconds;
 
 const CALLS: usize = 30;
 

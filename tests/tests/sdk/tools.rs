@@ -16,9 +16,9 @@ use bma_tests::{FaultyStore, Network, RawPeer, agent, capability};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::fleet::two_harnesses;
-use crate::guards::harness_with;
-use crate::seconds;
+use crate::sdk::fleet::two_harnesses;
+use crate::sdk::guards::harness_with;
+use crate::sdk::seconds;
 
 async fn act(input: BashInput, call: ToolContext) -> Result<Vec<ContentBlock>, ToolError> {
     match input.command.as_str() {

@@ -18,7 +18,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bi
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio_rustls::rustls::ServerConfig;
 
-use crate::guards::harness_with;
+use crate::sdk::guards::harness_with;
 
 type Seen = Arc<Mutex<Vec<String>>>;
 
@@ -177,7 +177,10 @@ async fn the_proxy_variables_hold_for_all_but_loopback() {
         let base_url = ("BMA_BASE_URL", format!("http://{host}:{port}"));
         let proxy = ("HTTP_PROXY", format!("http://127.0.0.1:{proxy_port}"));
         let _agent = agent_with(&[base_url, proxy]).spawn().unwrap();
-        tokio::time::timeout(crate::seconds(60), harness.wait_for("a")).await.unwrap().unwrap();
+        tokio::time::timeout(crate::sdk::seconds(60), harness.wait_for("a"))
+            .await
+            .unwrap()
+            .unwrap();
         assert_eq!(heads.lock().unwrap().len(), tunnels);
     }
 }

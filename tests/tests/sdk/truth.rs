@@ -13,8 +13,8 @@ use serde_json::{Map, json};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::guards::{event, harness_with, open_turn};
-use crate::seconds;
+use crate::sdk::guards::{event, harness_with, open_turn};
+use crate::sdk::seconds;
 
 /// Does what the message says, and notes each thing that it does.
 #[derive(Clone, Default)]
@@ -315,7 +315,7 @@ async fn a_burst_of_history_pages_is_answered_whole() -> Result<()> {
     let mut peer = RawPeer::executor(&harness, "token-a", &[]).await;
     open_turn(&harness, &mut peer, "s").await;
     peer.call("session.event", event("s", 1, &"x".repeat(400_000))).await;
-    let next = serde_json::from_value(crate::connection::start("s", "u", "go")).unwrap();
+    let next = serde_json::from_value(crate::sdk::connection::start("s", "u", "go")).unwrap();
     let executor = harness.executor("a");
     tokio::spawn(async move { executor.start_turn(next).await });
     peer.expect("turn.start").await;

@@ -19,7 +19,7 @@ use serde_json::Map;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::seconds;
+use crate::sdk::seconds;
 
 fn cancel_reasons(turn: &Transcript) -> Vec<InteractionCancelReason> {
     let reasons = turn.entries().iter().filter_map(|entry| match &entry.record {

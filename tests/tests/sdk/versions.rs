@@ -61,7 +61,8 @@ async fn a_method_of_another_contract_is_served_and_called_by_name() -> Result<(
             peer.answer(&request, json!(7)).await;
         });
     assert_eq!((stock?, handle.protocol()), (7, Some(BmaExecutorV11)));
-    let forged = handle.call_by_name::<()>("a\",\"id\":\"1", false, ()).await;
-    assert_eq!(forged.unwrap_err().kind(), ErrorKind::Invalid);
+    let looks_like_json = "a\",\"id\":\"1";
+    handle.call_by_name::<()>(looks_like_json, false, json!({})).await?;
+    assert_eq!(peer.expect(looks_like_json).await.get("id"), None);
     Ok(())
 }

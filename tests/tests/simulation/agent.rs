@@ -14,8 +14,8 @@ use serde_json::Map;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::diary::{Act, Cause, Diary, Run};
-use crate::millis;
+use crate::simulation::diary::{Act, Cause, Diary, Run};
+use crate::simulation::millis;
 
 pub const EFFECT: &str = "it ran";
 

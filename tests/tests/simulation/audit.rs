@@ -7,8 +7,8 @@ use bma_executor_sdk::BlockText;
 use bma_executor_sdk::harness::{Entry, Record, Update};
 use bma_executor_sdk::protocol::types::{AgentEvent, TurnOutcome};
 
-use crate::diary::{Absence, Diary, Run};
-use crate::world::{EXECUTORS, LEASE};
+use crate::simulation::diary::{Absence, Diary, Run};
+use crate::simulation::world::{EXECUTORS, LEASE};
 
 /// How often each kind of thing happened, over all seeds.
 #[derive(Debug, Default)]
@@ -86,7 +86,7 @@ pub fn check(session_id: &str, log: &[Entry], diary: &Diary, totals: &mut Totals
     audit.no_healthy_turn_is_failed();
     audit.no_turn_runs_twice();
     audit.each_history_is_the_log(log, totals);
-    crate::truth::check(session_id, diary, totals);
+    crate::simulation::truth::check(session_id, diary, totals);
 }
 
 pub fn numbers(message: &str) -> (usize, usize) {

@@ -8,8 +8,8 @@ use fastrand::Rng;
 use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 
-use crate::world::World;
-use crate::{millis, seconds};
+use crate::simulation::world::World;
+use crate::simulation::{millis, seconds};
 
 const ID: &str = "doomed";
 const LIVES: usize = 4;

@@ -9,8 +9,8 @@ use bma_executor_sdk::protocol::types::{
 use fastrand::Rng;
 use tokio::time::sleep;
 
-use crate::world::{EXECUTORS, SESSIONS, World};
-use crate::{millis, seconds};
+use crate::simulation::world::{EXECUTORS, SESSIONS, World};
+use crate::simulation::{millis, seconds};
 
 const MESSAGES: usize = 6;
 

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use crate::millis;
-use crate::world::{EXECUTORS, World};
+use crate::simulation::millis;
+use crate::simulation::world::{EXECUTORS, World};
 
 /// When it returns, everything is up and stays so.
 pub async fn rage(world: &World, mut random: Rng) {
@@ -49,9 +49,9 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
             5 => {
                 let Some(disk) = &machine.disk else { continue };
                 note("disk full");
-                disk.is_full.store(true, Relaxed);
+                disk.set_full(true);
                 sleep(millis(&mut random, 3000)).await;
-                disk.is_full.store(false, Relaxed);
+                disk.set_full(false);
             }
             6 | 7 => {
                 note("its receipts are lost");

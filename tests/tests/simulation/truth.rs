@@ -7,9 +7,9 @@ use bma_executor_sdk::BlockText;
 use bma_executor_sdk::harness::Record;
 use bma_executor_sdk::protocol::types::{AgentEvent, InteractionOutcome};
 
-use crate::agent::EFFECT;
-use crate::audit::{Totals, numbers};
-use crate::diary::{Cause, Diary};
+use crate::simulation::agent::EFFECT;
+use crate::simulation::audit::{Totals, numbers};
+use crate::simulation::diary::{Cause, Diary};
 
 /// What the log says.
 #[derive(Default)]

@@ -1,22 +1,21 @@
 //! Three executors and two harnesses on one store, and the ways to start and stop each.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bma_executor_sdk::executor::{Client, ClientHandle, ConnectionState};
 use bma_executor_sdk::harness::{Executor, Harness};
-use bma_executor_sdk::{Error, ErrorKind};
-use bma_tests::{Fault, FaultyStore, Network, capability};
+
+use bma_tests::{Disk, Fault, FaultyStore, Network, capability};
 use fastrand::Rng;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::agent::Talker;
-use crate::diary::Diary;
-use crate::{millis, seconds};
+use crate::simulation::agent::Talker;
+use crate::simulation::diary::Diary;
+use crate::simulation::{millis, seconds};
 
 pub const EXECUTORS: [&str; 3] = ["e0", "e1", "e2"];
 /// The first two never leave the executors of their numbers. The first of those has no file.
@@ -24,13 +23,6 @@ pub const EXECUTORS: [&str; 3] = ["e0", "e1", "e2"];
 pub const SESSIONS: [&str; 4] = ["s0", "s1", "roaming-a", "roaming-b"];
 pub const LEASE: Duration = seconds(8);
 const HEALTH_CHECK: Duration = Duration::from_millis(250);
-
-/// An outbox file, without SQLite.
-#[derive(Default)]
-pub struct Disk {
-    records: Mutex<BTreeMap<i64, String>>,
-    pub is_full: AtomicBool,
-}
 
 pub struct Machine {
     pub network: Network,
@@ -143,13 +135,9 @@ impl World {
             .request_timeout(seconds(random.u64(3..10)))
             .event_window([1, 4][random.usize(..2)])
             .serve_agent(agent, capability().with_history_rebuild(executor != 0));
-        if let Some(disk) = disk.clone() {
-            let records = disk.records.lock().unwrap().clone().into_iter().collect();
-            let dice = Mutex::new(random.fork());
-            client = client.simulated_outbox_file(records, move |changes| {
-                let pauses = [(); 2].map(|()| millis(&mut dice.lock().unwrap(), 40));
-                disk.clone().commit(changes.clone(), pauses)
-            });
+        if let Some(disk) = disk {
+            let mut dice = random.fork();
+            client = client.outbox_storage(disk.mount(move || millis(&mut dice, 40)));
         }
         let handle = client.handle();
         let task = tokio::spawn(async { panic!("the client stopped: {:?}", client.run().await) });
@@ -183,33 +171,10 @@ impl World {
         for machine in &self.machines {
             let (task, handle) = machine.process.lock().unwrap().take().unwrap();
             assert_eq!((task.is_finished(), handle.stats().unacked()), (false, 0));
-            let kept = machine.disk.as_ref().map(|disk| disk.records.lock().unwrap().clone());
+            let kept = machine.disk.as_ref().map(|disk| disk.records());
             let event =
                 kept.into_iter().flatten().find(|(_, json)| json.starts_with(r#"{"event""#));
             assert_eq!(event, None, "an acked event is still in its file");
         }
-    }
-}
-
-impl Disk {
-    /// A crash in the first pause loses the commit, and one in the second keeps it untold.
-    async fn commit(
-        self: Arc<Self>,
-        changes: BTreeMap<i64, Option<String>>,
-        [before, after]: [Duration; 2],
-    ) -> bma_executor_sdk::Result<()> {
-        sleep(before).await;
-        if self.is_full.load(Relaxed) {
-            return Err(Error::new(ErrorKind::Storage, "the disk is full"));
-        }
-        for (key, json) in changes {
-            let records = &mut *self.records.lock().unwrap();
-            match json {
-                Some(json) => records.insert(key, json),
-                None => records.remove(&key),
-            };
-        }
-        sleep(after).await;
-        Ok(())
     }
 }

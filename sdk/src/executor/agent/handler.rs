@@ -4,8 +4,10 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use bma_executor_rpc::ids::new_id;
+use bma_executor_rpc::{Error, ErrorExt, debug_as};
+
 use super::turn::Turn;
-use crate::error::Error;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::hooks::{Agent, EndedTurn, Hook, Work, run_hook};
 use crate::executor::runtime::live_turn::LiveTurn;
@@ -13,7 +15,6 @@ use crate::protocol::types::{
     AgentErrorCode, AgentTurnConfig, JsonRpcError, JsonRpcErrorCode, TurnStartParams,
     TurnStartResult,
 };
-use crate::support::{debug_as, new_id};
 
 /// An agent. Only [`run_turn`](Self::run_turn) is needed; write the methods as `async fn`.
 ///
@@ -201,22 +202,25 @@ impl fmt::Display for AgentError {
 }
 
 /// Presents a handler to the runtime.
-pub(crate) struct Adapter<A>(A, ClientHandle);
+pub(crate) struct Adapter<A> {
+    handler: A,
+    client: ClientHandle,
+}
 
 impl<A: AgentHandler> Adapter<A> {
     pub(crate) fn new(handler: A, client: ClientHandle) -> Self {
-        Self(handler, client)
+        Self { handler, client }
     }
 
     async fn open_turn(self: Arc<Self>, turn: Turn) -> Result<OpenedTurn, AgentError> {
-        let mut opened = self.0.open_turn(turn.params()).await?;
+        let mut opened = self.handler.open_turn(turn.params()).await?;
         turn.set_state(opened.state.take());
         Ok(opened)
     }
 
     /// Runs the handler, and again for each input that it has left unread.
     async fn run(self: Arc<Self>, first: Turn, session_ref: String) -> Result<(), AgentError> {
-        self.0.run_turn(first.clone()).await?;
+        self.handler.run_turn(first.clone()).await?;
         while first.stop_cause().is_none()
             && first.has_lease()
             && let Some(input) = first.inputs().peek_or_close()
@@ -227,7 +231,7 @@ impl<A: AgentHandler> Adapter<A> {
                 run_hook(Box::pin(async { Ok(open.await.map(drop)) })).await??;
             }
             if turn.stop_cause().is_none() && turn.inputs().take(&input) {
-                self.0.run_turn(turn).await?;
+                self.handler.run_turn(turn).await?;
             }
         }
         Ok(())
@@ -241,11 +245,17 @@ impl<A: AgentHandler> Agent for Adapter<A> {
         params: TurnStartParams,
         known_ref: Option<String>,
     ) -> Hook<(TurnStartResult, Work)> {
-        let turn = Turn::new(live, params, self.1.clone());
+        let turn = Turn::new(live, params, self.client.clone());
         Box::pin(async move {
             let opened =
                 self.clone().open_turn(turn.clone()).await.map_err(AgentError::into_refusal)?;
             let mut result = opened.into_result(turn.params(), known_ref);
+            if let Err(violation) = result.validate() {
+                return Err(Error::refused(
+                    JsonRpcErrorCode::INTERNAL_ERROR,
+                    format!("open_turn's answer cannot be sent: {violation}"),
+                ));
+            }
             turn.settle_context(&mut result).await.map_err(|error| {
                 let why = format!("the history could not be read: {error}");
                 Error::refused(JsonRpcErrorCode::INTERNAL_ERROR, why)
@@ -258,14 +268,14 @@ impl<A: AgentHandler> Agent for Adapter<A> {
 
     fn ended(self: Arc<Self>, ended: EndedTurn) -> Hook<()> {
         Box::pin(async move {
-            self.0.turn_ended(ended).await;
+            self.handler.turn_ended(ended).await;
             Ok(())
         })
     }
 
     fn close(self: Arc<Self>, session_id: Arc<str>, reason: String) -> Hook<()> {
         Box::pin(async move {
-            self.0.close_session(&session_id, &reason).await.map_err(AgentError::into_refusal)
+            self.handler.close_session(&session_id, &reason).await.map_err(AgentError::into_refusal)
         })
     }
 }

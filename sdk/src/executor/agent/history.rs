@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
+use bma_executor_rpc::time::Backoff;
+use bma_executor_rpc::{Error, ErrorKind, Result, debug_as};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::message::Voice;
-use crate::error::{Error, ErrorKind, Result};
+use super::link::TurnLink;
 use crate::executor::core::history::{HistoryItem, MAX_HISTORY_BYTES, Mender, Payload};
+use crate::executor::runtime::emitting::flush_earlier_turns;
 use crate::executor::runtime::live_turn::turn_over;
-
 use crate::protocol::methods::SessionHistory;
 use crate::protocol::types::{
     JsonRpcErrorCode as Code, SessionHistoryEventType as Kind, SessionHistoryParams,
     SessionHistoryResult,
 };
-use crate::support::{Backoff, debug_as};
 
 type Event = (String, Kind, Payload);
 
@@ -24,7 +24,7 @@ type Event = (String, Kind, Payload);
 /// [`Turn::history_pages`](crate::executor::Turn::history_pages). Dropping it does nothing.
 #[must_use]
 pub struct HistoryPages {
-    voice: Voice,
+    link: TurnLink,
     /// The last `bma_sequence` that was read, or `None` after the last page.
     after: Option<i64>,
     /// How many events of the turn's own recording follow.
@@ -37,8 +37,8 @@ fn malformed(what: &str) -> Error {
 }
 
 impl HistoryPages {
-    pub(super) fn new(voice: &Voice, recorded: Option<usize>) -> Self {
-        Self { voice: voice.clone(), after: Some(0), recorded, mender: Mender::default() }
+    pub(super) fn new(link: &TurnLink, recorded: Option<usize>) -> Self {
+        Self { link: link.clone(), after: Some(0), recorded, mender: Mender::default() }
     }
 
     /// The next items, oldest first, or `None` after the last. A call and its result can be on
@@ -55,8 +55,7 @@ impl HistoryPages {
     /// After a dropped or failed call, the next gives the same items.
     pub async fn next(&mut self) -> Result<Option<Vec<HistoryItem>>> {
         while let Some(after) = self.after {
-            let read =
-                self.voice.turn().on_finish().run_until_cancelled(Box::pin(self.read(after)));
+            let read = self.link.turn().on_finish().run_until_cancelled(Box::pin(self.read(after)));
             let (events, next) = read.await.unwrap_or_else(|| Err(turn_over()))?;
             self.after = next;
             for (id, kind, payload) in events {
@@ -88,9 +87,9 @@ impl HistoryPages {
 
     /// One page, and where the next begins.
     async fn read(&self, after: i64) -> Result<(Vec<Event>, Option<i64>)> {
-        let (turn, client) = (self.voice.turn(), self.voice.client());
+        let (turn, client) = (self.link.turn(), self.link.client());
         turn.check_live()?;
-        client.delivery().flush_earlier_turns(turn).await?;
+        flush_earlier_turns(client.table(), turn).await?;
         let (page, downloads) = (self.ask(after).await?, client.uplink().downloads()?);
         let next = page.events.last().map(|last| last.bma_sequence).filter(|_| page.has_more);
         if next.is_some_and(|next| next <= after) {
@@ -113,7 +112,7 @@ impl HistoryPages {
     }
 
     async fn ask(&self, after: i64) -> Result<SessionHistoryResult> {
-        let (turn, uplink) = (self.voice.turn(), self.voice.client().uplink());
+        let (turn, uplink) = (self.link.turn(), self.link.client().uplink());
         let mut params = SessionHistoryParams::new(&**turn.session_id(), &**turn.turn_id());
         params.after = Some(after).filter(|after| *after > 0);
         let (mut failing_since, mut failures) = (None::<(Instant, _)>, 0);

@@ -1,75 +1,71 @@
 //! Inputs that arrive in mid-turn.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use bma_executor_rpc::debug_as;
 
-use crate::executor::runtime::live_turn::LiveTurn;
+use super::link::TurnLink;
+use crate::executor::runtime::turn_waits::TurnWaits;
 use crate::protocol::types::TurnInputParams;
-use crate::support::debug_as;
 
 /// The queue of a turn's later inputs, from [`Turn::inputs`](crate::executor::Turn::inputs). Each
 /// input goes to one reader. Dropping this does nothing; each input that is left unread gets a
 /// [run](crate::executor::AgentHandler::run_turn) of its own.
 #[derive(Clone)]
 #[must_use]
-pub struct Inputs(Arc<LiveTurn>);
+pub struct Inputs {
+    link: TurnLink,
+}
 
 impl Inputs {
-    pub(super) fn of(turn: &Arc<LiveTurn>) -> Self {
-        Self(turn.clone())
-    }
-
-    fn pop(&self, unread: &mut VecDeque<TurnInputParams>) -> Option<TurnInputParams> {
-        if unread.is_empty() || !self.0.has_lease() {
-            return None;
-        }
-        let next = unread.pop_front()?;
-        if self.0.recording().is_on() {
-            self.0.recording().add_input(&next.input_id, &next.input);
-        }
-        Some(next)
+    pub(super) fn of(link: &TurnLink) -> Self {
+        Self { link: link.clone() }
     }
 
     /// Waits for the next input. Gives `None` once the queue is closed and empty, which a cancel
     /// also brings about. Cancel safe.
     pub async fn next(&self) -> Option<TurnInputParams> {
         loop {
-            let change = self.0.changed(i64::MAX);
-            self.0.check_live().ok()?;
-            match self.0.inputs(|unread, is_closed| (self.pop(unread), *is_closed)) {
-                (None, false) => change.await,
-                (next, _) => return next,
+            let change = self.link.turn().changed();
+            self.link.turn().check_live().ok()?;
+            let (next, may_get_more) =
+                self.link.waits(|waits| (waits.pop_input(), waits.takes_input())).ok()?;
+            if next.is_some() || !may_get_more {
+                return next;
             }
+            change.await;
         }
     }
 
     /// The next input, if one is waiting.
     #[must_use]
     pub fn try_next(&self) -> Option<TurnInputParams> {
-        self.0.inputs(|unread, _| self.pop(unread))
+        self.link.waits(TurnWaits::pop_input).ok()?
     }
 
     /// The next input, or else closes the queue in the same step. End a model loop on its `None`:
     /// the harness then puts any later input in a new turn.
     #[must_use]
     pub fn next_or_close(&self) -> Option<TurnInputParams> {
-        self.0.inputs(|unread, is_closed| {
-            *is_closed |= unread.is_empty();
-            self.pop(unread)
-        })
+        let next = self.link.waits(|waits| {
+            waits.close_inputs_if_none_waits();
+            waits.pop_input()
+        });
+        next.ok()?
     }
 
     pub(super) fn peek_or_close(&self) -> Option<TurnInputParams> {
-        self.0.inputs(|unread, is_closed| {
-            *is_closed |= unread.is_empty();
-            unread.front().cloned()
-        })
+        let next = self.link.waits(|waits| {
+            waits.close_inputs_if_none_waits();
+            waits.peek_input().cloned()
+        });
+        next.ok()?
     }
 
     /// Says whether `input` was still the next.
     pub(super) fn take(&self, input: &TurnInputParams) -> bool {
-        self.0.inputs(|unread, _| unread.front() == Some(input) && self.pop(unread).is_some())
+        self.link
+            .waits(|waits| waits.peek_input() == Some(input) && waits.pop_input().is_some())
+            .unwrap_or(false)
     }
 }
 
-debug_as!(Inputs, |it| turn_id: it.0.turn_id());
+debug_as!(Inputs, |inputs| turn_id: inputs.link.turn().turn_id());

@@ -2,21 +2,20 @@
 
 use std::time::Duration;
 
+use bma_executor_rpc::ids::new_id;
+use bma_executor_rpc::time::{bounded, time_until, timestamp_in};
+use bma_executor_rpc::{Error, ErrorKind, Peer, Result};
 use serde_json::{Map, Value};
 use tokio::time::sleep;
 
-use super::message::Voice;
-use crate::error::{Error, ErrorKind, Result};
+use super::link::TurnLink;
 #[cfg(doc)]
 use crate::executor::Turn;
-use crate::executor::runtime::live_turn::{LiveTurn, turn_over};
 use crate::protocol::methods::InteractionRequest;
 use crate::protocol::types::{
     InteractionCancelReason, InteractionKind, InteractionOutcome, InteractionQuestion,
     InteractionRequestParams, InteractionResponseParams, InteractionScope,
 };
-use crate::rpc::Peer;
-use crate::support::{bounded, new_id, time_until, timestamp_in};
 
 /// Something to ask the user, through [`Turn::request_interaction`].
 #[derive(Clone, Debug)]
@@ -75,27 +74,28 @@ impl Interaction {
         self
     }
 
-    pub(super) async fn ask(self, voice: &Voice) -> Result<InteractionResponseParams> {
-        let (Self { mut params, expires_in }, turn) = (self, voice.turn());
+    pub(super) async fn ask(self, link: &TurnLink) -> Result<InteractionResponseParams> {
+        let Self { mut params, expires_in } = self;
+        let turn = link.turn();
         (params.session_id, params.turn_id) =
             (turn.session_id().to_string(), turn.turn_id().to_string());
         let wait = expires_in.or_else(|| time_until(params.expires_at.as_deref()?));
         params.expires_at = expires_in.map(timestamp_in).or(params.expires_at);
 
         let id = &params.interaction_id;
-        let mut answer = turn.await_interaction(id)?;
-        let _open = WithdrawOnDrop(turn, id);
+        let mut answer = link.waits(|waits| waits.await_interaction(id))??;
+        let _open = WithdrawOnDrop { link, id };
         let answer = tokio::select! {
             biased;
             answer = &mut answer => answer,
             () = sleep(wait.unwrap_or_default()), if wait.is_some() => {
-                turn.settle(id, InteractionCancelReason::Expired, InteractionOutcome::Expired);
+                link.settle(id, InteractionCancelReason::Expired, InteractionOutcome::Expired);
                 answer.await
             }
-            Err(error) = send(voice, &params) => return Err(error),
+            Err(error) = send(link, &params) => return Err(error),
         };
         turn.check_lease()?;
-        answer.map_err(|_| turn.check_live().err().unwrap_or_else(turn_over))
+        answer.map_err(|_| turn.over())
     }
 }
 
@@ -106,22 +106,36 @@ impl From<InteractionRequestParams> for Interaction {
     }
 }
 
-async fn send(voice: &Voice, params: &InteractionRequestParams) -> Result<()> {
-    let (turn, client) = (voice.turn(), voice.client());
-    client.delivery().flush(turn).await?;
+async fn send(link: &TurnLink, params: &InteractionRequestParams) -> Result<()> {
+    link.flush().await?;
     let call = |peer: &Peer| {
-        turn.send_interaction(&params.interaction_id, || peer.call::<InteractionRequest>(params))
+        let sent = link.waits(|waits| {
+            waits.send_interaction(&params.interaction_id, || {
+                peer.call::<InteractionRequest>(params)
+            })
+        });
+        sent.ok()?
     };
-    let result = client.uplink().insist(call).await?;
-    let refused = || Error::new(ErrorKind::Refused, "the harness did not accept the interaction");
-    result.is_none_or(|result| result.accepted).then_some(()).ok_or_else(refused)
+    match link.client().uplink().insist(call).await? {
+        Some(result) if !result.accepted => {
+            Err(Error::new(ErrorKind::Refused, "the harness did not accept the interaction"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// It does nothing to an interaction that is settled.
-struct WithdrawOnDrop<'a>(&'a LiveTurn, &'a str);
+struct WithdrawOnDrop<'a> {
+    link: &'a TurnLink,
+    id: &'a str,
+}
 
 impl Drop for WithdrawOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.settle(self.1, InteractionCancelReason::ToolCanceled, InteractionOutcome::Canceled);
+        self.link.settle(
+            self.id,
+            InteractionCancelReason::ToolCanceled,
+            InteractionOutcome::Canceled,
+        );
     }
 }

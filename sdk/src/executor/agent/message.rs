@@ -1,21 +1,14 @@
-//! Events on their way into the outbox, and the message or thought that is streamed first.
+//! A message or a thought that is streamed, and the id that it has ahead of its event.
 
 use std::fmt;
-use std::sync::Arc;
 
-use crate::error::Result;
-use crate::events::text_content;
-use crate::executor::core::outbox::Unqueued;
-use crate::executor::handle::ClientHandle;
-use crate::executor::runtime::live_turn::LiveTurn;
-use crate::json::to_json;
-use crate::protocol::types::{
-    AgentMessageEvent, AgentThinkingEvent, EventDeltaType, SessionEventDeltaParams,
-};
-use crate::support::{debug_as, new_id};
+use bma_executor_rpc::Result;
+use bma_executor_rpc::events::text_content;
+use bma_executor_rpc::ids::new_id;
 
-/// A longer delta is dropped, since it could overrun the harness's frame limit.
-const MAX_DELTA_BYTES: usize = 128 << 10;
+use super::link::TurnLink;
+use crate::executor::core::outbox::NewEvent;
+use crate::protocol::types::{AgentMessageEvent, AgentThinkingEvent, EventDeltaType};
 
 /// The id of an event that is yet to be emitted. No two are alike, across restarts too.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -43,56 +36,6 @@ impl fmt::Display for EventId {
     }
 }
 
-/// A turn's way to the harness, which each of its handles has.
-#[derive(Clone)]
-pub(super) struct Voice(Arc<LiveTurn>, ClientHandle);
-
-impl Voice {
-    pub(super) fn new(turn: Arc<LiveTurn>, client: ClientHandle) -> Self {
-        Self(turn, client)
-    }
-
-    pub(super) fn turn(&self) -> &Arc<LiveTurn> {
-        &self.0
-    }
-
-    pub(super) fn client(&self) -> &ClientHandle {
-        &self.1
-    }
-
-    /// Empties `event` at the moment that it queues or refuses it.
-    pub(super) fn emit(&self, event: &mut Option<Unqueued>) -> impl Future<Output = Result<()>> {
-        self.1.delivery().emit(&self.0, event)
-    }
-
-    /// Emits the event even if the wait for room is dropped.
-    pub(super) async fn emit_surely(&self, event: Option<Unqueued>) -> Result<()> {
-        struct Owed<'a>(&'a Voice, Option<Unqueued>);
-        impl Drop for Owed<'_> {
-            fn drop(&mut self) {
-                self.0.emit_now(self.1.take());
-            }
-        }
-        self.emit(&mut Owed(self, event).1).await
-    }
-
-    /// For destructors, which cannot wait for room or report an error.
-    pub(super) fn emit_now(&self, event: Option<Unqueued>) {
-        event.into_iter().for_each(|event| self.1.delivery().emit_now(&self.0, event));
-    }
-
-    pub(super) fn delta(&self, id: &EventId, kind: EventDeltaType, index: u32, text: &str) {
-        if text.len() <= MAX_DELTA_BYTES {
-            let (session_id, turn_id) = (&**self.0.session_id(), &**self.0.turn_id());
-            let delta =
-                SessionEventDeltaParams::new(&id.0, kind, index.into(), session_id, text, turn_id);
-            self.1.delivery().send_delta(&self.0, delta);
-        }
-    }
-}
-
-debug_as!(Voice, |it| session_id: it.0.session_id(), turn_id: it.0.turn_id());
-
 /// Deltas, and then the durable event under the same id. From
 /// [`Turn::message`](crate::executor::Turn::message) and its twin for thinking.
 ///
@@ -101,15 +44,15 @@ debug_as!(Voice, |it| session_id: it.0.session_id(), turn_id: it.0.turn_id());
 #[derive(Debug)]
 #[must_use]
 pub struct MessageStream {
-    voice: Voice,
+    link: TurnLink,
     id: EventId,
     kind: EventDeltaType,
     text: String,
 }
 
 impl MessageStream {
-    pub(super) fn new(voice: &Voice, kind: EventDeltaType) -> Self {
-        Self { voice: voice.clone(), id: EventId::new(), kind, text: String::new() }
+    pub(super) fn new(link: &TurnLink, kind: EventDeltaType) -> Self {
+        Self { link: link.clone(), id: EventId::new(), kind, text: String::new() }
     }
 
     /// The id that the event will have.
@@ -127,7 +70,7 @@ impl MessageStream {
     /// Adds text, and sends it as a delta.
     pub fn push(&mut self, text: &str) {
         if !text.is_empty() {
-            self.voice.delta(&self.id, self.kind.clone(), 0, text);
+            self.link.delta(self.id.as_str(), self.kind.clone(), 0, text);
             self.text.push_str(text);
         }
     }
@@ -140,26 +83,29 @@ impl MessageStream {
     /// # Cancel safety
     /// A dropped call emits the text all the same, once.
     pub async fn finish(mut self) -> Result<()> {
-        let event = self.take_event();
-        self.voice.emit_surely(event).await
+        let Some(event) = self.take_event() else { return Ok(()) };
+        self.link.emit_surely(event).await
     }
 
-    fn take_event(&mut self) -> Option<Unqueued> {
-        let content =
-            text_content(Some(std::mem::take(&mut self.text)).filter(|it| !it.is_empty())?);
-        let body = match self.kind {
+    fn take_event(&mut self) -> Option<NewEvent> {
+        if self.text.is_empty() {
+            return None;
+        }
+        let content = text_content(std::mem::take(&mut self.text));
+        let id = self.id.to_string();
+        Some(match self.kind {
             EventDeltaType::AgentThinking => {
-                to_json(&AgentThinkingEvent::new().with_content(content))
+                NewEvent::new(id, &AgentThinkingEvent::new().with_content(content))
             }
-            _ => to_json(&AgentMessageEvent::new(content)),
-        };
-        Some((self.id.to_string(), body))
+            _ => NewEvent::new(id, &AgentMessageEvent::new(content)),
+        })
     }
 }
 
 impl Drop for MessageStream {
     fn drop(&mut self) {
-        let event = self.take_event();
-        self.voice.emit_now(event);
+        if let Some(event) = self.take_event() {
+            self.link.emit_now(event);
+        }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use bma_executor_rpc::time::{Backoff, time_until};
+use bma_executor_rpc::{Result, debug_as};
 use tokio::time::Instant;
 
-use crate::error::Result;
 use crate::protocol::types::{ModelTokenRefreshResult, TurnStartParams};
-use crate::support::{Backoff, debug_as, time_until};
 
 const REFRESH_MARGIN: Duration = Duration::from_secs(10 * 60);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);

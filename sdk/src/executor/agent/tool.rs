@@ -2,42 +2,41 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use bma_executor_rpc::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
+use bma_executor_rpc::ids::{hex, new_id};
+use bma_executor_rpc::{ErrorKind, Result, check_params};
 use tokio::sync::oneshot;
 
 use super::interaction::Interaction;
-use super::message::Voice;
-use crate::error::{ErrorKind, Result};
-use crate::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
+use super::link::TurnLink;
 #[cfg(doc)]
 use crate::executor::Turn;
-use crate::executor::core::outbox::Unqueued;
+use crate::executor::core::outbox::NewEvent;
 use crate::executor::runtime::live_turn::turn_over;
-use crate::json::to_json;
 use crate::protocol::capability::Capability;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentToolResultEvent, AgentToolUseEvent,
     ContentBlock, InteractionOutcome, InteractionResponseParams, InteractionScope,
 };
-use crate::support::{hex, new_id};
 
 /// Makes sure that a tool call in the log is followed by its result.
 #[derive(Debug)]
 struct OwedResult {
-    voice: Voice,
+    link: TurnLink,
     tool_use_id: String,
-    unannounced: Option<Unqueued>,
+    unannounced: Option<NewEvent>,
     is_settled: bool,
     /// Whether it was asked for, and has not been allowed.
     lacks_approval: AtomicBool,
 }
 
 impl OwedResult {
-    fn new(voice: &Voice, call: &impl serde::Serialize) -> Self {
+    fn new(link: &TurnLink, call: &impl serde::Serialize) -> Self {
         let tool_use_id = new_id("evt");
-        let unannounced = Some((tool_use_id.clone(), to_json(call)));
+        let unannounced = Some(NewEvent::new(tool_use_id.clone(), call));
         Self {
-            voice: voice.clone(),
+            link: link.clone(),
             tool_use_id,
             unannounced,
             is_settled: false,
@@ -46,17 +45,21 @@ impl OwedResult {
     }
 
     async fn announce(&mut self) -> Result<()> {
-        self.voice.emit(&mut self.unannounced).await.inspect_err(|_| self.is_settled = true)
+        self.link.emit(&mut self.unannounced).await.inspect_err(|_| self.is_settled = true)
     }
 
-    fn event(&self, content: Vec<ContentBlock>, is_error: bool) -> Unqueued {
-        let event = AgentToolResultEvent::new(&self.tool_use_id);
-        (new_id("evt"), to_json(&event.with_content(content).with_is_error(is_error)))
+    fn event(&self) -> AgentToolResultEvent {
+        AgentToolResultEvent::new(&self.tool_use_id)
     }
 
-    async fn settle(&mut self, content: Vec<ContentBlock>, is_error: bool) -> Result<()> {
+    fn failure(&self, why: impl Into<String>) -> AgentToolResultEvent {
+        self.event().with_content(text_content(why)).with_is_error(true)
+    }
+
+    async fn settle(&mut self, result: AgentToolResultEvent) -> Result<()> {
+        check_params(result.validate())?;
         self.is_settled = true;
-        let emitted = self.voice.emit_surely(Some(self.event(content, is_error))).await;
+        let emitted = self.link.emit_surely(NewEvent::new(new_id("evt"), &result)).await;
         // A result that was refused leaves the call open, so the drop closes it as failed.
         emitted.inspect_err(|error| self.is_settled = error.kind() != ErrorKind::TooLarge)
     }
@@ -66,7 +69,7 @@ impl Drop for OwedResult {
     fn drop(&mut self) {
         if !self.is_settled && self.unannounced.is_none() {
             let why = if *self.lacks_approval.get_mut() { NEVER_RAN } else { OUTCOME_UNKNOWN };
-            self.voice.emit_now(Some(self.event(text_content(why), true)));
+            self.link.emit_now(NewEvent::new(new_id("evt"), &self.failure(why)));
         }
     }
 }
@@ -81,8 +84,9 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
-    pub(super) async fn announce(voice: &Voice, event: AgentToolUseEvent) -> Result<Self> {
-        let mut result = OwedResult::new(voice, &event);
+    pub(super) async fn announce(link: &TurnLink, event: AgentToolUseEvent) -> Result<Self> {
+        check_params(event.validate())?;
+        let mut result = OwedResult::new(link, &event);
         result.announce().await.map(|()| Self { result, event, times_asked: AtomicU32::new(0) })
     }
 
@@ -108,7 +112,7 @@ impl ToolCall {
         &self,
         adjust: impl FnOnce(Interaction) -> Interaction,
     ) -> Result<Approval> {
-        let turn = self.result.voice.turn();
+        let turn = self.result.link.turn();
         let call_id = match self.times_asked.fetch_add(1, Ordering::Relaxed) {
             0 => {
                 self.result.lacks_approval.store(true, Ordering::Relaxed);
@@ -120,7 +124,7 @@ impl ToolCall {
             .with_id(approval_id(turn.session_id(), turn.turn_id(), &call_id))
             .with_tool(&self.event.name, self.event.input.clone())
             .with_scopes(vec![InteractionScope::Once, InteractionScope::Session]);
-        let approval = Approval(adjust(request).ask(&self.result.voice).await?);
+        let approval = Approval(adjust(request).ask(&self.result.link).await?);
         if approval.is_allowed() {
             self.result.lacks_approval.store(false, Ordering::Relaxed);
         }
@@ -135,7 +139,8 @@ impl ToolCall {
     /// # Cancel safety
     /// A dropped call emits the result all the same, once.
     pub async fn finish(mut self, content: Vec<ContentBlock>) -> Result<()> {
-        self.result.settle(content, false).await
+        let result = self.result.event().with_content(content).with_is_error(false);
+        self.result.settle(result).await
     }
 
     /// Emits a failed result, as for a call that was denied.
@@ -143,7 +148,8 @@ impl ToolCall {
     /// # Errors
     /// Those of [`Self::finish`], whose cancel safety this shares.
     pub async fn fail(mut self, reason: impl Into<String>) -> Result<()> {
-        self.result.settle(text_content(reason), true).await
+        let result = self.result.failure(reason);
+        self.result.settle(result).await
     }
 }
 
@@ -196,14 +202,15 @@ pub struct CustomToolCall {
 }
 
 impl CustomToolCall {
-    pub(super) async fn announce(voice: &Voice, event: AgentCustomToolUseEvent) -> Result<Self> {
+    pub(super) async fn announce(link: &TurnLink, event: AgentCustomToolUseEvent) -> Result<Self> {
         let needed = Capability::AGENT_CUSTOM_TOOLS;
-        if !voice.client().uplink().capabilities(|declared| needed.is_granted_by(declared)) {
+        if !link.client().uplink().capabilities(|declared| needed.is_granted_by(declared)) {
             return Err(Refusal::undeclared(needed).into());
         }
-        let result = OwedResult::new(voice, &event);
-        let mut call =
-            Self { answer: voice.turn().await_custom_tool(&result.tool_use_id)?, result };
+        check_params(event.validate())?;
+        let result = OwedResult::new(link, &event);
+        let answer = link.waits(|waits| waits.await_custom_tool(&result.tool_use_id))??;
+        let mut call = Self { answer, result };
         call.result.announce().await.map(|()| call)
     }
 
@@ -223,7 +230,7 @@ impl CustomToolCall {
     pub async fn result(mut self) -> Result<AgentCustomToolResultParams> {
         let answer = (&mut self.answer).await;
         self.result.is_settled = true;
-        self.result.voice.turn().check_lease()?;
+        self.result.link.turn().check_lease()?;
         answer.map_err(|_| turn_over())
     }
 }
@@ -231,7 +238,9 @@ impl CustomToolCall {
 impl Drop for CustomToolCall {
     fn drop(&mut self) {
         // If it no longer waits, it was answered or its turn was cancelled.
-        self.result.is_settled |= !self.result.voice.turn().give_up_custom_tool(self.id());
+        if !self.result.link.waits(|waits| waits.give_up_custom_tool(self.id())).unwrap_or(false) {
+            self.result.is_settled = true;
+        }
     }
 }
 

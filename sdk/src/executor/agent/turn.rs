@@ -4,20 +4,22 @@ use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use bma_executor_rpc::events::{BlockText, text_content};
+use bma_executor_rpc::sync::lock;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params, debug_as};
 use serde_json::{Map, Value};
 
 use super::history::HistoryPages;
 use super::inputs::Inputs;
 use super::interaction::Interaction;
-use super::message::{EventId, MessageStream, Voice};
+use super::link::TurnLink;
+use super::message::{EventId, MessageStream};
 use super::model_credentials::{Cache, ModelCredentials};
 use super::tool::{CustomToolCall, ToolCall};
-use crate::error::{Error, ErrorKind, Result};
-use crate::events::{BlockText, text_content};
 use crate::executor::core::history::HistoryItem;
+use crate::executor::core::outbox::NewEvent;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
-use crate::json::to_json;
 use crate::protocol::methods::ToolsTokenRefresh;
 use crate::protocol::types::{
     AgentCustomToolUseEvent, AgentEvent, AgentInputBlock, AgentMessageEvent, AgentToolUseEvent,
@@ -25,13 +27,15 @@ use crate::protocol::types::{
     InteractionOutcome, InteractionResponseParams, ModelTokenRefreshResult,
     ToolsTokenRefreshParams, TurnInputParams, TurnStartParams, TurnStartResult,
 };
-use crate::support::{debug_as, lock};
 
 /// One running turn. Clones share it, and dropping one does nothing: the turn ends when
 /// [`run_turn`](crate::executor::AgentHandler::run_turn) returns, and then its methods fail with
 /// [`ErrorKind::TurnOver`].
 #[derive(Clone)]
-pub struct Turn(Arc<Shared>, Arc<Run>);
+pub struct Turn {
+    shared: Arc<Shared>,
+    run: Arc<Run>,
+}
 
 /// One call of `run_turn`.
 struct Run {
@@ -42,7 +46,7 @@ struct Run {
 
 /// What the runs of one turn share.
 struct Shared {
-    voice: Voice,
+    link: TurnLink,
     state: Mutex<Option<Box<dyn Any + Send>>>,
     has_spent_its_state: AtomicBool,
     is_resumed: AtomicBool,
@@ -55,9 +59,9 @@ impl Turn {
     pub(super) fn new(live: Arc<LiveTurn>, params: TurnStartParams, client: ClientHandle) -> Self {
         let credentials = Cache::of_turn(&params).map(Box::new).into();
         let (state, has_spent_its_state, is_resumed, past) = Default::default();
-        let voice = Voice::new(live, client);
-        let shared = Shared { voice, state, has_spent_its_state, is_resumed, past, credentials };
-        Self(shared.into(), Run { params, recorded_before: None }.into())
+        let link = TurnLink::new(live, client);
+        let shared = Shared { link, state, has_spent_its_state, is_resumed, past, credentials };
+        Self { shared: shared.into(), run: Run { params, recorded_before: None }.into() }
     }
 
     /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
@@ -65,27 +69,27 @@ impl Turn {
         let mut params = self.params().clone().with_executor_session_ref(session_ref);
         (params.input, params.input_id) = (input.input.clone(), input.input_id.clone());
         let recorded_before = Some(self.live().recording().count());
-        Self(self.0.clone(), Run { params, recorded_before }.into())
+        Self { shared: self.shared.clone(), run: Run { params, recorded_before }.into() }
     }
 
     /// Keeps the promise of `history_rebuild`: no turn is accepted without the past that it lacks.
     pub(super) async fn settle_context(&self, result: &mut TurnStartResult) -> Result<()> {
-        self.0.is_resumed.store(result.resumed, Ordering::Relaxed);
+        self.shared.is_resumed.store(result.resumed, Ordering::Relaxed);
         let is_settled = result.resumed || result.context_rebuilt.is_some();
-        if !is_settled && self.0.voice.client().uplink().rebuilds_history() {
-            let past = HistoryPages::new(&self.0.voice, None).collect().await?;
+        if !is_settled && self.shared.link.client().uplink().rebuilds_history() {
+            let past = HistoryPages::new(&self.shared.link, None).collect().await?;
             result.context_rebuilt = past.as_ref().is_none_or(|it| !it.is_empty()).then_some(true);
-            *lock(&self.0.past) = past;
+            *lock(&self.shared.past) = past;
         }
         Ok(())
     }
 
     pub(super) fn set_state(&self, state: Option<Box<dyn Any + Send>>) {
-        *lock(&self.0.state) = state;
+        *lock(&self.shared.state) = state;
     }
 
     pub(super) fn has_spent_its_state(&self) -> bool {
-        self.0.has_spent_its_state.swap(false, Ordering::Relaxed)
+        self.shared.has_spent_its_state.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn has_lease(&self) -> bool {
@@ -93,7 +97,7 @@ impl Turn {
     }
 
     fn live(&self) -> &Arc<LiveTurn> {
-        self.0.voice.turn()
+        self.shared.link.turn()
     }
 
     /// The session that this turn belongs to.
@@ -112,7 +116,7 @@ impl Turn {
     /// [later run](crate::executor::AgentHandler::run_turn), `input` and `input_id` are that run's.
     #[must_use]
     pub fn params(&self) -> &TurnStartParams {
-        &self.1.params
+        &self.run.params
     }
 
     /// The text blocks of the input that this run is to answer, a line apart. It leaves out files
@@ -131,7 +135,7 @@ impl Turn {
     /// [`ErrorKind::TooLarge`], [`ErrorKind::Unauthorized`], [`ErrorKind::Refused`] if the file is
     /// not there, and [`ErrorKind::Offline`] for any other failure.
     pub async fn file(&self, block: &AgentInputBlock) -> Result<Vec<u8>> {
-        let uplink = self.0.voice.client().uplink();
+        let uplink = self.shared.link.client().uplink();
         let (downloads, ids) = (uplink.downloads()?, [self.session_id(), self.turn_id()]);
         let setting = |name| Some(self.params().metadata.as_ref()?.get(name)?.as_str());
         let endpoint = setting("tools_mcp_url").zip(setting("tools_mcp_token"));
@@ -151,7 +155,7 @@ impl Turn {
     /// for the session is missing or out of date, and [`Self::history`] has the whole.
     #[must_use]
     pub fn is_continuation(&self) -> bool {
-        self.1.recorded_before.is_some() || self.0.is_resumed.load(Ordering::Relaxed)
+        self.run.recorded_before.is_some() || self.shared.is_resumed.load(Ordering::Relaxed)
     }
 
     /// The conversation before this run, oldest first, ready for a model. It is empty if the harness
@@ -163,7 +167,9 @@ impl Turn {
     /// [`ErrorKind::TooLarge`] beyond 64 MiB, and those of [`HistoryPages::next`].
     pub async fn history(&self) -> Result<Vec<HistoryItem>> {
         let pages = self.history_pages();
-        if let Some(past) = lock(&self.0.past).take().filter(|_| self.1.recorded_before.is_none()) {
+        if let Some(past) =
+            lock(&self.shared.past).take().filter(|_| self.run.recorded_before.is_none())
+        {
             return Ok(past);
         }
         let too_large =
@@ -173,23 +179,23 @@ impl Turn {
 
     /// As [`Self::history`], a page at a time, for one of any length.
     pub fn history_pages(&self) -> HistoryPages {
-        if self.1.recorded_before.is_none() {
+        if self.run.recorded_before.is_none() {
             self.live().recording().begin(&self.params().input_id, &self.params().input);
         }
-        HistoryPages::new(&self.0.voice, self.1.recorded_before)
+        HistoryPages::new(&self.shared.link, self.run.recorded_before)
     }
 
     /// The inputs that arrive while the turn runs.
     pub fn inputs(&self) -> Inputs {
-        Inputs::of(self.live())
+        Inputs::of(&self.shared.link)
     }
 
     /// The value from [`OpenedTurn::with_state`](crate::executor::OpenedTurn::with_state), once, if it is a
     /// `T`.
     #[must_use]
     pub fn take_state<T: Any>(&self) -> Option<T> {
-        let state = lock(&self.0.state).take_if(|state| state.is::<T>())?;
-        self.0.has_spent_its_state.store(true, Ordering::Relaxed);
+        let state = lock(&self.shared.state).take_if(|state| state.is::<T>())?;
+        self.shared.has_spent_its_state.store(true, Ordering::Relaxed);
         state.downcast().ok().map(|state| *state)
     }
 
@@ -211,7 +217,8 @@ impl Turn {
     /// # Errors
     /// [`ErrorKind::TooLarge`], [`ErrorKind::TurnOver`], [`ErrorKind::Discarded`] once the harness
     /// has rejected an event of this turn, [`ErrorKind::Storage`], [`ErrorKind::Stopped`], and
-    /// [`ErrorKind::Invalid`] for a status event, which only the sdk emits. The event is then not
+    /// [`ErrorKind::Invalid`] for one that breaks a bound of the contract, or a status event, which only
+    /// the sdk emits. The event is then not
     /// sent, unless it had reached the disk as the client stopped.
     ///
     /// # Cancel safety
@@ -246,24 +253,26 @@ impl Turn {
                 "the sdk emits a turn's status events itself",
             ));
         }
-        self.0.voice.emit(&mut Some((id.clone(), to_json(&event)))).await.map(|()| id)
+        check_params(event.validate())?;
+        self.shared.link.emit(&mut Some(NewEvent::new(id.clone(), &event))).await?;
+        Ok(id)
     }
 
     /// Sends a preview of a coming message or thinking event. `index` is the content block that
     /// the text adds to. It waits up to 3 s for the events before it to be stored. A delta is never resent,
     /// and is dropped while offline, when 4 MiB of them are waiting, or if it is over 128 KiB.
     pub fn delta(&self, event_id: &EventId, kind: EventDeltaType, index: u32, text: &str) {
-        self.0.voice.delta(event_id, kind, index, text);
+        self.shared.link.delta(event_id.as_str(), kind, index, text);
     }
 
     /// Starts an `agent.message` that is streamed as it is written.
     pub fn message(&self) -> MessageStream {
-        MessageStream::new(&self.0.voice, EventDeltaType::AgentMessage)
+        MessageStream::new(&self.shared.link, EventDeltaType::AgentMessage)
     }
 
     /// Starts an `agent.thinking` that is streamed as it is written.
     pub fn thinking(&self) -> MessageStream {
-        MessageStream::new(&self.0.voice, EventDeltaType::AgentThinking)
+        MessageStream::new(&self.shared.link, EventDeltaType::AgentThinking)
     }
 
     /// Waits until the harness has stored all that was emitted so far. Cancel safe.
@@ -272,7 +281,7 @@ impl Turn {
     /// [`ErrorKind::Discarded`] if it rejected any of that, [`ErrorKind::TurnOver`] if the turn
     /// ends first, and [`ErrorKind::Stopped`].
     pub async fn flush(&self) -> Result<()> {
-        self.0.voice.client().delivery().flush(self.live()).await
+        self.shared.link.flush().await
     }
 
     /// Emits `agent.tool_use` for a tool that the agent is about to run. Pass `Ask` if you will
@@ -291,7 +300,7 @@ impl Turn {
     ) -> Result<ToolCall> {
         let event = AgentToolUseEvent::new(input, name)
             .with_evaluated_permission(EvaluatedPermission::new(permission));
-        ToolCall::announce(&self.0.voice, event).await
+        ToolCall::announce(&self.shared.link, event).await
     }
 
     /// Emits `agent.custom_tool_use`, which asks the application to run one of its tools.
@@ -307,7 +316,7 @@ impl Turn {
         name: impl Into<String>,
         input: Map<String, Value>,
     ) -> Result<CustomToolCall> {
-        CustomToolCall::announce(&self.0.voice, AgentCustomToolUseEvent::new(input, name)).await
+        CustomToolCall::announce(&self.shared.link, AgentCustomToolUseEvent::new(input, name)).await
     }
 
     /// Asks the user, once all earlier events are stored, and waits for the answer through any
@@ -325,7 +334,7 @@ impl Turn {
         &self,
         interaction: Interaction,
     ) -> Result<InteractionResponseParams> {
-        interaction.ask(&self.0.voice).await
+        interaction.ask(&self.shared.link).await
     }
 
     /// Withdraws an interaction, and wakes its waiter with the outcome `canceled`. Says whether it
@@ -335,14 +344,14 @@ impl Turn {
         interaction_id: &str,
         reason: InteractionCancelReason,
     ) -> bool {
-        self.live().settle(interaction_id, reason, InteractionOutcome::Canceled)
+        self.shared.link.settle(interaction_id, reason, InteractionOutcome::Canceled)
     }
 
     /// The platform's model credentials, if the turn brought any. Call it before each model
     /// request: with under ten minutes left it refreshes them first. If that fails it gives the
     /// old ones, and tries again on a later call. Cancel safe.
     pub async fn model_credentials(&self) -> Option<ModelCredentials> {
-        Some(self.0.credentials.lock().await.as_mut()?.get(self.refresh_model_token()).await)
+        Some(self.shared.credentials.lock().await.as_mut()?.get(self.refresh_model_token()).await)
     }
 
     /// Asks once for a new model token. Cancel safe.
@@ -350,7 +359,8 @@ impl Turn {
     /// # Errors
     /// Those of [`ClientHandle::call`], and [`ErrorKind::TurnOver`].
     pub async fn refresh_model_token(&self) -> Result<ModelTokenRefreshResult> {
-        let refresh = self.0.voice.client().refresh_model_token(self.session_id(), self.turn_id());
+        let refresh =
+            self.shared.link.client().refresh_model_token(self.session_id(), self.turn_id());
         self.live()
             .on_finish()
             .run_until_cancelled(refresh)
@@ -360,7 +370,7 @@ impl Turn {
 
     /// The client that runs this turn, for any other call to the harness.
     pub fn client(&self) -> ClientHandle {
-        self.0.voice.client().clone()
+        self.shared.link.client().clone()
     }
 }
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::time::bounded;
+use bma_executor_rpc::{ErrorExt, ErrorKind, Inbound, Lane, Peer, Result, close, drive};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -10,7 +12,6 @@ use super::dial::Dialer;
 use super::lease_clock::{DEFAULT_LEASE, Renewal};
 use super::token::{Token, Tokens};
 use super::uplink::Uplink;
-use crate::error::{ErrorKind, Result};
 use crate::protocol::methods::{
     ExecutorHeartbeat, ExecutorRegister, ExecutorTokenRefresh, Method, TurnStart,
 };
@@ -18,8 +19,6 @@ use crate::protocol::types::{
     ExecutorHeartbeatParams, ExecutorInfo, ExecutorRegisterParams, ExecutorRegisterResult,
     ExecutorResume, ExecutorTokenRefreshParams, JsonRpcErrorCode as Code, ProtocolVersion,
 };
-use crate::rpc::{Inbound, Lane, Peer, close, drive};
-use crate::support::bounded;
 
 const DEFAULT_IN_FLIGHT: i64 = 8;
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(15);
@@ -90,7 +89,8 @@ impl<H: Host> Connector<H> {
         uplink: Arc<Uplink>,
         tokens: Tokens,
         dialer: Arc<Dialer>,
-        (info, offered): (ExecutorInfo, Vec<ProtocolVersion>),
+        info: ExecutorInfo,
+        offered: Vec<ProtocolVersion>,
     ) -> Self {
         Self { host, uplink, tokens, dialer, info, offered }
     }
@@ -162,7 +162,7 @@ impl<H: Host> Connector<H> {
             let in_flight = offered.filter(|limit| *limit > 0).unwrap_or(DEFAULT_IN_FLIGHT);
             // One is kept for the heartbeat.
             registered.set_places(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
-            uplink.go_online((registered.clone(), protocol), result.drain, &declared);
+            uplink.go_online(registered.clone(), protocol, result.drain, &declared);
             host.set_peer(has_turns.then_some(registered));
         };
         peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await

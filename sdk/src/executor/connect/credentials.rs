@@ -2,12 +2,12 @@
 
 use std::fmt;
 
+use bma_executor_rpc::ids::trimmed;
+use bma_executor_rpc::{Error, ErrorKind, Result, debug_as};
 use hyper::Uri;
 
 use super::dial::{self, path_segment};
 use super::token::{Token, Tokens};
-use crate::error::{Error, ErrorKind, Result};
-use crate::support::{debug_as, trimmed};
 
 const DEFAULT_BASE_URL: &str = "https://executor.beeos.ai";
 const MACHINES: &str = "v1/machines/";

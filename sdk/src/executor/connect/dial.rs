@@ -1,21 +1,23 @@
 //! The executor's HTTP requests: the token exchange, the upgrade and downloads, and their redirects.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use bma_executor_rpc::time::time_left;
+use bma_executor_rpc::{
+    BoxStream, Error, ErrorExt, ErrorKind, Link, Result, Role, Socket, close, open_link,
+};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
+use jiff::fmt::rfc2822::DateTimeParser;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_util::task::AbortOnDropHandle;
-use tungstenite::handshake::client::generate_key;
-use tungstenite::handshake::derive_accept_key;
 
 use super::network::{Network, offline};
-use crate::error::{Error, ErrorKind, Result};
-use crate::link::{BoxStream, Link};
 use crate::protocol::types::ProtocolVersion;
-use crate::rpc::{Role, Socket, close};
 
 const MAX_FRAME_BYTES: usize = 17 << 20;
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
@@ -135,7 +137,7 @@ impl Dialer {
         let parts = upgraded.downcast::<TokioIo<BoxStream>>();
         let parts = parts.map_err(|_| offline(STEP, "the stream was not handed back"))?;
         let (stream, unread) = (parts.io.into_inner(), parts.read_buf.into());
-        let socket = Socket::new(stream, unread, Role::Client, MAX_FRAME_BYTES);
+        let socket = Socket::new(stream, unread, Role::Client, MAX_FRAME_BYTES).await;
         if let Some(protocol) = agreed {
             return Ok((socket, protocol));
         }
@@ -159,7 +161,7 @@ impl Dialer {
         }
         for _ in 0..=MAX_REDIRECTS {
             let stream = match link {
-                Some(link) => link.open().await.map_err(|e| offline("opening the link", e))?,
+                Some(link) => open_link(link).await.map_err(|e| offline("opening the link", e))?,
                 None => self.network.open(request.uri(), self.patience).await?,
             };
             let (response, connection) = send(stream, request.clone()).await?;
@@ -240,13 +242,16 @@ fn refusal(step: &str, response: &Response<Incoming>) -> Error {
     if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
         return error.with_kind(ErrorKind::Unauthorized);
     }
-    let wait = header_of(response, header::RETRY_AFTER).and_then(|wait| {
-        wait.parse().map(Duration::from_secs).ok().or_else(|| {
-            let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(wait).ok()?);
-            date.duration_since(SystemTime::now()).ok()
-        })
-    });
+    let wait = header_of(response, header::RETRY_AFTER).and_then(read_retry_after);
     error.with_retry_after(wait.unwrap_or_default().min(MAX_RETRY_AFTER))
+}
+
+/// It is a number of seconds, or a date.
+fn read_retry_after(value: &str) -> Option<Duration> {
+    match value.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => DateTimeParser::new().parse_timestamp(value).ok().map(time_left),
+    }
 }
 
 pub(crate) fn bearer(secret: &str) -> Result<HeaderValue> {

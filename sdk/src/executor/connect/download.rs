@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use bma_executor_rpc::ids::hex;
+use bma_executor_rpc::json::{decode, require};
+use bma_executor_rpc::untrusted::{mend_surrogates, outweighs};
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use hyper::StatusCode;
 use ring::digest::{SHA256, digest};
 
 use super::dial::{Dialer, path_segment};
 use super::network::offline;
-use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::types::{AgentInputBlock, AgentInputBlockType, JsonRpcErrorCode as Code};
-use crate::rpc::{mend_surrogates, outweighs};
-use crate::support::{decode, hex, require};
 
 const MAX_BYTES: usize = 64 << 20;
 
@@ -75,11 +76,12 @@ impl Downloads {
                 "the input differs from its reference",
             )?;
             let json = String::from_utf8_lossy(&body);
+            let json = mend_surrogates(&json);
             bytes += body.len();
             if bytes > MAX_BYTES || outweighs(&json, MAX_BYTES) {
                 return Err(too_large());
             }
-            resolved.extend(decode::<Vec<AgentInputBlock>>(&mend_surrogates(&json))?);
+            resolved.extend(decode::<Vec<AgentInputBlock>>(&json)?);
         }
         require(
             !resolved.is_empty() && !has_reference(&resolved),

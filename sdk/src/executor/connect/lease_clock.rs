@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use bma_executor_rpc::Peer;
+use bma_executor_rpc::sync::lock;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::executor::core::lease::{Lease, Moment};
-use crate::rpc::Peer;
-use crate::support::lock;
 
 /// What holds until a harness has named its own.
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(60);

@@ -9,6 +9,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bma_executor_rpc::ids::trimmed;
+use bma_executor_rpc::{BoxStream, Error, ErrorExt, ErrorKind, Result, tls};
 use hyper::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV4, SocksV5, Tunnel};
@@ -18,11 +20,6 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
 use tower_service::Service;
-
-use crate::error::{Error, ErrorKind, Result};
-use crate::link::BoxStream;
-use crate::support::trimmed;
-use crate::tls;
 
 pub(crate) struct Network {
     proxies: Matcher,

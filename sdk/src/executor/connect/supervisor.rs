@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
+use bma_executor_rpc::close::{self, Closed};
+use bma_executor_rpc::time::Backoff;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, Connector, Host, heartbeat_of};
-use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::ExecutorClose;
 use crate::protocol::types::{
     ExecutorCloseParams, ExecutorRegisterResult, JsonRpcErrorCode as Code,
 };
-use crate::rpc::{Closed, close};
-use crate::support::Backoff;
 
 const REFUSALS_TO_STOP: u32 = 3;
 /// How often it tries to connect while work would end with the lease.

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use bma_executor_rpc::ids::trimmed;
+use bma_executor_rpc::json::decode;
+use bma_executor_rpc::time::bounded;
+use bma_executor_rpc::{Result, debug_as};
 use futures_util::future::BoxFuture;
 use hyper::Uri;
 
 use super::dial::Dialer;
 use super::network::offline;
-use crate::error::Result;
 use crate::protocol::types::{ExecutorInfo, ExecutorTokenRequest, ExecutorTokenResponse};
-use crate::support::{bounded, debug_as, decode, trimmed};
 
 /// A URL to dial, and the token that opens it. `Debug` shows neither.
 #[derive(Clone)]

@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bma_executor_rpc::sync::{lock, until};
+use bma_executor_rpc::time::Backoff;
+use bma_executor_rpc::{Error, ErrorKind, Peer, Result};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::download::Downloads;
 use super::lease_clock::LeaseClock;
-use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::methods::{ExecutorCapabilitiesUpdate, Method};
 use crate::protocol::types::{Capabilities, ExecutorCapabilitiesUpdateParams, ProtocolVersion};
-use crate::rpc::Peer;
-use crate::support::{Backoff, lock, until};
 
 /// Where a client stands with its harness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +55,20 @@ struct State {
 
     /// At the harness's word, which is good for that connection.
     is_drained: bool,
-    is_shutting_down: bool,
     is_dismissed: bool,
-    is_stopped: bool,
+    life: Life,
+}
+
+/// How far a client is from having stopped.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Life {
+    #[default]
+    Running,
+    /// Its turns may finish.
+    InGrace,
+    /// Its turns are cancelled, and its last events delivered.
+    PastGrace,
+    Stopped,
 }
 
 impl Uplink {
@@ -77,10 +88,10 @@ impl Uplink {
     fn change(&self, change: impl FnOnce(&mut State)) {
         let state = &mut *lock(&self.state);
         change(state);
-        state.peer.take_if(|_| state.is_stopped);
+        state.peer.take_if(|_| state.life == Life::Stopped);
         let now = match state.peer {
-            _ if state.is_stopped => ConnectionState::Stopped,
-            Some(_) if state.is_drained || state.is_shutting_down => ConnectionState::Draining,
+            _ if state.life == Life::Stopped => ConnectionState::Stopped,
+            Some(_) if state.is_drained || state.life >= Life::InGrace => ConnectionState::Draining,
             Some(_) => ConnectionState::Connected,
             None if state.protocol.is_some() => ConnectionState::Reconnecting,
             None => ConnectionState::Connecting,
@@ -96,7 +107,8 @@ impl Uplink {
     /// `declared` is what the connection registered with.
     pub(crate) fn go_online(
         &self,
-        (peer, protocol): (Arc<Peer>, ProtocolVersion),
+        peer: Arc<Peer>,
+        protocol: ProtocolVersion,
         is_drained: bool,
         declared: &Capabilities,
     ) {
@@ -131,16 +143,28 @@ impl Uplink {
     }
 
     pub(crate) fn begin_shutdown(&self) {
-        self.change(|state| state.is_shutting_down = true);
+        self.advance_to(Life::InGrace);
+    }
+
+    pub(crate) fn end_grace(&self) {
+        self.advance_to(Life::PastGrace);
+    }
+
+    fn advance_to(&self, life: Life) {
+        self.change(|state| state.life = state.life.max(life));
+    }
+
+    pub(crate) fn is_past_its_grace(&self) -> bool {
+        lock(&self.state).life >= Life::PastGrace
     }
 
     pub(crate) fn is_shutting_down(&self) -> bool {
-        lock(&self.state).is_shutting_down
+        lock(&self.state).life >= Life::InGrace
     }
 
     pub(crate) fn is_draining(&self) -> bool {
         let state = lock(&self.state);
-        state.is_drained || state.is_shutting_down
+        state.is_drained || state.life >= Life::InGrace
     }
 
     /// The harness has said goodbye.
@@ -153,12 +177,12 @@ impl Uplink {
     }
 
     pub(crate) fn stop(&self) {
-        self.change(|state| state.is_stopped = true);
+        self.advance_to(Life::Stopped);
         self.lease.stop();
     }
 
     pub(crate) fn check_running(&self) -> Result<()> {
-        if lock(&self.state).is_stopped { Err(stopped()) } else { Ok(()) }
+        if lock(&self.state).life == Life::Stopped { Err(stopped()) } else { Ok(()) }
     }
 
     pub(crate) fn request_timeout(&self) -> Duration {
@@ -189,8 +213,16 @@ impl Uplink {
     pub(crate) fn update_capabilities(&self, change: impl FnOnce(Capabilities) -> Capabilities) {
         let _one_at_a_time = lock(&self.updating);
         let changed = change(self.capabilities(Clone::clone));
+        if let Err(violation) = changed.validate()
+            && self.downloads().is_ok()
+        {
+            // Before the client runs, `run` reports it. From here on it would bar every registration.
+            return tracing::error!("the capabilities stay as they were: {violation}");
+        }
         let mut state = lock(&self.state);
-        state.peer.iter().for_each(|peer| announce(peer, &changed));
+        if let Some(peer) = &state.peer {
+            announce(peer, &changed);
+        }
         state.capabilities = changed;
     }
 

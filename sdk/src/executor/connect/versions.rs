@@ -1,6 +1,7 @@
 //! The versions that a client offers.
 
-use crate::error::{Error, ErrorKind, Result};
+use bma_executor_rpc::{Error, ErrorKind, Result};
+
 use crate::protocol::methods::{Method, PROTOCOLS, TurnStart};
 use crate::protocol::types::ProtocolVersion;
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use bma_executor_rpc::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
 use crate::protocol::types::{
     AgentInputBlock, ContentBlock, ContentBlockType, SessionHistoryEventType as Kind,
 };
@@ -266,7 +266,7 @@ impl HistoryItem {
         };
         256 + match self {
             Self::User(message) | Self::Agent(message) => text(&message.content),
-            Self::ToolCall(call) => crate::json::to_json(&call.input).len(),
+            Self::ToolCall(call) => bma_executor_rpc::json::to_json(&call.input).len(),
             Self::ToolResult(result) => text(&result.content),
         }
     }

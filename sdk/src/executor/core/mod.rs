@@ -1,8 +1,7 @@
 //! The executor's rules, as state machines with no I/O and no clock.
-#![cfg_attr(not(feature = "sqlite"), allow(dead_code))]
 
 pub(super) mod admission;
-pub(super) mod books;
+pub(super) mod budget;
 pub(super) mod history;
 pub(super) mod journal;
 pub(super) mod lease;

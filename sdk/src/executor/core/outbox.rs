@@ -7,11 +7,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bma_executor_rpc::events::failure_events;
+use bma_executor_rpc::json::to_raw;
+use serde::Serialize;
+use serde_json::value::RawValue;
+
 use super::journal::Record;
-use crate::events::failure_events;
-use crate::json::Piece::{Json, Number, Text};
-use crate::json::{Pieces, to_json};
 use crate::protocol::types::{AgentErrorCode, StopReasonType};
+use crate::protocol::views;
 
 /// Above this an event travels alone, and is suspected when connections die under it.
 const LARGE_EVENT_BYTES: usize = 1 << 20;
@@ -23,8 +26,19 @@ const HIGHEST_SEQUENCE: i64 = 1 << 53;
 /// Beyond any log, and within what every SDK reads as a number.
 const PROBING_SEQUENCE: i64 = i32::MAX as i64 >> 1;
 
-/// An event's id and JSON.
-pub(crate) type Unqueued = (String, String);
+/// An event that is yet to be queued. It is serialised once, however often it is sent.
+#[derive(Debug)]
+pub(crate) struct NewEvent {
+    pub(crate) id: String,
+    pub(crate) body: Box<RawValue>,
+}
+
+impl NewEvent {
+    /// `event` is of a generated type, which always has a JSON form.
+    pub(crate) fn new(id: String, event: &impl Serialize) -> Self {
+        Self { id, body: to_raw(event).unwrap_or_default() }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Event {
@@ -34,17 +48,15 @@ pub(crate) struct Event {
     commit: u64,
     turn_id: Arc<str>,
     id: String,
-    body: String,
+    body: Box<RawValue>,
     /// One of the two that end a turn in place of a rejected event.
     is_substitute: bool,
     strikes: u8,
 }
 
 impl Event {
-    pub(crate) fn new(serial: i64, commit: u64, turn_id: Arc<str>, event: Unqueued) -> Self {
-        let (id, mut body) = event;
-        // The outbox is bounded by length.
-        body.shrink_to(body.len() + OVERHEAD_BYTES);
+    pub(crate) fn new(serial: i64, commit: u64, turn_id: Arc<str>, event: NewEvent) -> Self {
+        let NewEvent { id, body } = event;
         Self { serial, commit, turn_id, id, body, is_substitute: false, strikes: 0 }
     }
 
@@ -65,42 +77,36 @@ impl Event {
     }
 
     pub(crate) fn weight(&self) -> usize {
-        self.body.len() + OVERHEAD_BYTES
+        self.body.get().len() + OVERHEAD_BYTES
     }
 
-    /// Its `SessionEventParams`. The event is serialised once, however often it is sent.
-    pub(crate) fn params<'a>(&'a self, session_id: &'a str, ticket: Ticket) -> Pieces<'a, 13> {
-        Pieces([
-            Json(r#"{"session_id":"#),
-            Text(session_id),
-            Json(r#","turn_id":"#),
-            Text(&self.turn_id),
-            Json(r#","event_id":"#),
-            Text(&self.id),
-            Json(r#","idempotency_key":"#),
-            Text(&self.id),
-            Json(r#","sequence":"#),
-            Number(ticket.sequence),
-            Json(r#","event":"#),
-            Json(&self.body),
-            Json("}"),
-        ])
+    pub(crate) fn params<'a>(
+        &'a self,
+        session_id: &'a str,
+        ticket: Ticket,
+    ) -> views::SessionEventParams<'a, &'a RawValue> {
+        let mut params = views::SessionEventParams::default();
+        params.session_id = Some(session_id.into());
+        params.turn_id = Some((*self.turn_id).into());
+        params.event_id = Some((*self.id).into());
+        params.idempotency_key = Some((*self.id).into());
+        params.sequence = Some(ticket.sequence);
+        params.event = Some(&*self.body);
+        params
     }
 
-    pub(crate) fn record<'a>(&'a self, session_id: &'a str) -> Option<Record<'a>> {
-        let (session_id, turn_id) = (session_id.into(), (*self.turn_id).into());
-        let (event_id, event) = ((*self.id).into(), serde_json::from_str(&self.body).ok()?);
-        Some(Record::Event {
-            session_id,
-            turn_id,
-            event_id,
-            event,
+    pub(crate) fn record<'a>(&'a self, session_id: &'a str) -> Record<'a> {
+        Record::Event {
+            session_id: session_id.into(),
+            turn_id: (*self.turn_id).into(),
+            event_id: (*self.id).into(),
+            event: &self.body,
             is_substitute: self.is_substitute,
-        })
+        }
     }
 
     fn is_large(&self) -> bool {
-        self.body.len() > LARGE_EVENT_BYTES
+        self.body.get().len() > LARGE_EVENT_BYTES
     }
 }
 
@@ -375,7 +381,7 @@ impl Outbox {
         let [error, idle] =
             failure_events(code.as_str(), &reason, StopReasonType::RetriesExhausted);
         for (offset, suffix, event) in [(1, "ended", idle), (0, "rejected", error)] {
-            let event = (format!("{:.180}_{suffix}", head.id), to_json(&event));
+            let event = NewEvent::new(format!("{:.180}_{suffix}", head.id), &event);
             let event = Event::new(head.serial + offset, 0, head.turn_id.clone(), event);
             self.queue.push_front(event.substitute_if(true));
         }

@@ -1,20 +1,19 @@
-//! What an executor keeps of one session between its turns: those that it remembers, and all that
-//! it has yet to deliver. The journal follows each change.
+//! All that an executor has of one session: what it is doing, the turns that it remembers, and what it
+//! has yet to deliver. The journal follows each change.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bma_executor_rpc::events::failure_events;
+use bma_executor_rpc::ids::new_id;
 use serde_json::value::RawValue;
 
-use super::books::{Books, listed_bytes};
+use super::budget::{Budget, Usage, listed_bytes};
 use super::journal::Record;
-use super::outbox::{Answer, Effects, Event, Outbox, Ticket, Unqueued};
-use crate::events::failure_events;
-use crate::json::to_json;
+use super::outbox::{Answer, Effects, Event, NewEvent, Outbox, Ticket};
 use crate::protocol::types::{
     AgentErrorCode, AgentEvent, SessionEventDeltaParams as Delta, StopReasonType,
 };
-use crate::support::new_id;
 
 const REMEMBERED_TURNS: usize = 1024;
 const REMEMBERED_INPUTS: usize = 4096;
@@ -27,12 +26,36 @@ struct PastTurn {
     owes_ending: bool,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum Phase {
+    #[default]
+    Idle,
+    /// The agent decides whether to take a turn.
+    Opening,
+    Running(Arc<str>),
+    /// The turn is over, and its last hook runs.
+    Ending,
+}
+
+/// Who has brought about a close that is under way.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Closing {
+    /// The harness.
+    Asked,
+    /// The executor, to make room or with its lease.
+    Unasked,
+}
+
+/// `A` is what the runtime keeps while a turn or a close is under way.
 #[derive(Default)]
-pub(crate) struct Session {
+pub(crate) struct Session<A> {
     id: Arc<str>,
     id_bytes: usize,
-    /// Whether it is counted among the sessions with events to deliver.
-    is_counted: bool,
+    phase: Phase,
+    closing: Option<Closing>,
+    activity: Option<Box<A>>,
+    /// Its share of the budget, as last counted.
+    usage: Usage,
     key: i64,
     /// Whether a conversation is open.
     is_open: bool,
@@ -48,13 +71,57 @@ pub(crate) struct Session {
     held_deltas: VecDeque<(i64, Delta)>,
 }
 
-impl Session {
+impl<A: Default> Session<A> {
     pub(crate) fn new(id: Arc<str>, key: i64) -> Self {
         Self { id_bytes: listed_bytes(&id), id, key, ..Self::default() }
     }
 
+    pub(crate) fn activity_mut(&mut self) -> &mut A {
+        self.activity.get_or_insert_default()
+    }
+}
+
+impl<A> Session<A> {
+    pub(crate) fn activity(&self) -> Option<&A> {
+        self.activity.as_deref()
+    }
+
+    pub(crate) fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    pub(crate) fn set_phase(&mut self, phase: Phase) {
+        self.phase = phase;
+    }
+
+    pub(crate) fn is_running(&self, turn_id: &str) -> bool {
+        matches!(&self.phase, Phase::Running(id) if **id == *turn_id)
+    }
+
+    pub(crate) fn closing(&self) -> Option<Closing> {
+        self.closing
+    }
+
+    pub(crate) fn set_closing(&mut self, closing: Option<Closing>) {
+        self.closing = closing;
+    }
+
+    /// Whether a turn or a close is under way.
+    pub(crate) fn is_active(&self) -> bool {
+        self.phase != Phase::Idle || self.closing.is_some()
+    }
+
+    /// Whether a registration must list it.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.phase != Phase::Idle || !self.outbox.is_settled()
+    }
+
+    pub(crate) fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
     /// Takes in its records from the file: the session's own last, as that needs the events.
-    pub(crate) fn restore(&mut self, key: i64, record: Record<'_>, books: &mut Books) {
+    pub(crate) fn restore(&mut self, key: i64, record: Record<'_>, budget: &mut Budget) {
         match record {
             Record::Session { head_sequence, is_proven, is_open, .. } => {
                 let events = std::mem::take(&mut self.outbox).into_events();
@@ -67,9 +134,13 @@ impl Session {
                 remember(&mut self.turns, turn, REMEMBERED_TURNS);
             }
             Record::Event { turn_id, event_id, event, is_substitute, .. } => {
-                let event =
-                    Event::new(key, 0, turn_id.into(), (event_id.into(), event.to_string()));
-                books.add_event(event.weight());
+                let event = Event::new(
+                    key,
+                    0,
+                    turn_id.into(),
+                    NewEvent { id: event_id.into(), body: event.to_owned() },
+                );
+                budget.add_event(event.weight());
                 self.outbox.push(event.substitute_if(is_substitute));
             }
         }
@@ -96,10 +167,13 @@ impl Session {
         &self.outbox
     }
 
-    /// What this turn's start was answered with, or with `None` the latest turn's.
-    pub(crate) fn result_of(&self, turn_id: Option<&str>) -> Option<&RawValue> {
-        let turn = self.turns.iter().rfind(|turn| turn_id.is_none_or(|id| *id == *turn.id));
-        turn.map(|turn| &*turn.result)
+    /// What this turn's start was answered with.
+    pub(crate) fn result_of(&self, turn_id: &str) -> Option<&RawValue> {
+        Some(&self.turns.iter().rfind(|turn| *turn.id == *turn_id)?.result)
+    }
+
+    pub(crate) fn latest_result(&self) -> Option<&RawValue> {
+        Some(&self.turns.back()?.result)
     }
 
     pub(crate) fn knows_input(&self, input_id: &str) -> bool {
@@ -116,67 +190,86 @@ impl Session {
         &mut self,
         id: &Arc<str>,
         result: Box<RawValue>,
-        books: &mut Books,
+        budget: &mut Budget,
     ) -> bool {
-        let key = books.journal().next_key();
+        let key = budget.journal().next_key();
         let turn = PastTurn { key, id: id.clone(), result, owes_ending: false };
         if let Some(forgotten) = remember(&mut self.turns, turn, REMEMBERED_TURNS) {
-            books.journal().set(forgotten.key, None);
+            budget.journal().set(forgotten.key, None);
         }
         let was_open = std::mem::replace(&mut self.is_open, true);
-        self.record(books);
-        self.record_turn(id, true, books);
+        self.record(budget);
+        self.record_turn(id, true, budget);
         was_open
     }
 
     /// Undoes [`Self::accept_turn`], which did not reach the disk.
-    pub(crate) fn take_back_turn(&mut self, was_open: bool, books: &mut Books) {
-        self.turns.pop_back().inspect(|turn| books.journal().set(turn.key, None));
+    pub(crate) fn take_back_turn(&mut self, was_open: bool, budget: &mut Budget) {
+        self.turns.pop_back().inspect(|turn| budget.journal().set(turn.key, None));
         self.is_open = was_open;
-        self.record(books);
+        self.record(budget);
     }
 
     /// Queues a turn's last events, whatever the outbox holds.
-    pub(crate) fn end_turn(&mut self, turn_id: &Arc<str>, last: &[AgentEvent], books: &mut Books) {
-        self.record_turn(turn_id, false, books);
+    pub(crate) fn end_turn(
+        &mut self,
+        turn_id: &Arc<str>,
+        last: &[AgentEvent],
+        budget: &mut Budget,
+    ) {
+        self.record_turn(turn_id, false, budget);
         for event in last {
-            self.push(turn_id, (new_id("evt"), to_json(event)), books);
+            self.push(turn_id, NewEvent::new(new_id("evt"), event), budget);
         }
     }
 
-    /// Ends this turn as failed, or with `None` each one, if its ending is owed.
-    pub(crate) fn pay_endings(&mut self, turn_id: Option<&str>, why: &str, books: &mut Books) {
-        let is_due = |turn: &PastTurn| turn.owes_ending && turn_id.is_none_or(|id| *id == *turn.id);
-        while let Some(turn) = self.turns.iter_mut().find(|turn| is_due(turn)) {
+    /// Ends this turn as failed, if its ending is owed.
+    pub(crate) fn pay_ending(&mut self, turn_id: &str, why: &str, budget: &mut Budget) {
+        if let Some(turn) =
+            self.turns.iter_mut().find(|turn| turn.owes_ending && *turn.id == *turn_id)
+        {
             turn.owes_ending = false;
-            let (turn_id, code) = (turn.id.clone(), AgentErrorCode::AgentError);
-            let last = failure_events(code.as_str(), why, StopReasonType::EndTurn);
-            self.end_turn(&turn_id, &last, books);
+            let turn_id = turn.id.clone();
+            self.end_turn(
+                &turn_id,
+                &failure_events(AgentErrorCode::AgentError.as_str(), why, StopReasonType::EndTurn),
+                budget,
+            );
         }
     }
 
-    /// A harness that does not hear of a close can still repeat a start, so the turns stay.
+    pub(crate) fn turns_that_owe_an_ending(&self) -> Vec<Arc<str>> {
+        self.turns.iter().filter(|turn| turn.owes_ending).map(|turn| turn.id.clone()).collect()
+    }
+
     /// Says whether a conversation was open.
-    pub(crate) fn close(&mut self, is_announced: bool, books: &mut Books) -> bool {
-        if is_announced {
-            self.turns.drain(..).for_each(|turn| books.journal().set(turn.key, None));
-            self.inputs.clear();
-            books.journal().ask_for_scrub();
-        }
+    pub(crate) fn close(&mut self, budget: &mut Budget) -> bool {
         let was_open = std::mem::take(&mut self.is_open);
-        self.record(books);
+        self.record(budget);
         was_open
     }
 
-    /// Brings the count of sessions with events to deliver up to date.
-    pub(crate) fn recount(&mut self, books: &mut Books) {
-        let is_unsettled = !self.outbox.is_settled();
-        if is_unsettled && !self.is_counted {
-            books.add_unsettled(self.id_bytes);
-        } else if !is_unsettled && self.is_counted {
-            books.remove_unsettled(self.id_bytes);
+    /// Only after a close that the harness knows of, since it can else still repeat a start.
+    pub(crate) fn forget_turns(&mut self, budget: &mut Budget) {
+        for turn in self.turns.drain(..) {
+            budget.journal().set(turn.key, None);
         }
-        self.is_counted = is_unsettled;
+        self.inputs.clear();
+        budget.journal().ask_for_scrub();
+    }
+
+    /// Brings its share of the budget up to date, after any change.
+    pub(crate) fn recount(&mut self, budget: &mut Budget) {
+        let usage = Usage {
+            running_turns: matches!(self.phase, Phase::Opening | Phase::Running(_)).into(),
+            unfinished_turns: (self.phase != Phase::Idle).into(),
+            listed_bytes: if self.is_in_use() { self.id_bytes } else { 0 },
+        };
+        budget.replace_usage(self.usage, usage);
+        self.usage = usage;
+        if !self.is_active() {
+            self.activity = None;
+        }
     }
 
     pub(crate) fn ask_for_numbering(&mut self) {
@@ -184,61 +277,80 @@ impl Session {
     }
 
     /// Frees what it does not need while all is delivered, and says whether that is everything.
-    pub(crate) fn release_memory(&mut self, books: &mut Books) -> bool {
-        if !self.outbox.is_settled() {
+    pub(crate) fn release_memory(&mut self, budget: &mut Budget) -> bool {
+        if self.is_active() || !self.outbox.is_settled() {
             return false;
         }
         self.outbox.release_memory();
         self.held_deltas.shrink_to_fit();
         let is_spent = !self.is_open && self.turns.is_empty();
         if is_spent {
-            books.journal().set(self.key, None);
+            budget.journal().set(self.key, None);
         }
         is_spent
     }
 
     /// Gives the event's serial.
-    pub(crate) fn push(&mut self, turn_id: &Arc<str>, event: Unqueued, books: &mut Books) -> i64 {
-        let (serial, commit) = (books.journal().next_key(), books.journal().next_commit());
+    pub(crate) fn push(&mut self, turn_id: &Arc<str>, event: NewEvent, budget: &mut Budget) -> i64 {
+        let (serial, commit) = (budget.journal().next_key(), budget.journal().next_commit());
         let event = Event::new(serial, commit, turn_id.clone(), event);
-        self.note_queued(&event, books);
+        self.note_queued(&event, budget);
         self.outbox.push(event);
         serial
     }
 
     /// Takes back an event that never reached the disk, and so was never sent.
-    pub(crate) fn retract(&mut self, serial: i64, books: &mut Books) {
-        self.outbox.retract(serial).inspect(|event| note_removed(event, false, books));
+    pub(crate) fn retract(&mut self, serial: i64, budget: &mut Budget) {
+        if let Some(event) = self.outbox.retract(serial) {
+            note_discarded(&event, budget);
+        }
     }
 
     /// Queues a delta behind the events so far. If it is the first to wait for the last of them,
     /// this gives that event's serial.
-    pub(crate) fn push_delta(&mut self, delta: Delta, books: &mut Books) -> Option<i64> {
+    pub(crate) fn push_delta(&mut self, delta: Delta, budget: &mut Budget) -> Option<i64> {
         let last = self.outbox.events().back().map(Event::serial);
         let is_first = self.held_deltas.back().map(|(after, _)| *after) != last;
-        books.add_delta(weight_of(&delta)).then_some(())?;
+        if !budget.add_delta(weight_of(&delta)) {
+            return None;
+        }
         self.held_deltas.push_back((last.unwrap_or(0), delta));
         last.filter(|_| is_first)
     }
 
-    /// The next delta that waits for no unacked event, or for none after `serial`.
-    pub(crate) fn next_delta(&mut self, serial: i64, books: &mut Books) -> Option<Delta> {
-        let (after, _) = self.held_deltas.front()?;
-        let is_due = *after <= serial || *after < self.outbox.first_serial();
-        let (_, delta) = is_due.then(|| self.held_deltas.pop_front())??;
-        books.remove_delta(weight_of(&delta));
+    /// The next delta that waits for no unacked event.
+    pub(crate) fn next_delta(&mut self, budget: &mut Budget) -> Option<Delta> {
+        self.next_delta_behind(self.outbox.first_serial() - 1, budget)
+    }
+
+    /// The next delta that waits for no event after `serial`, acked or not.
+    pub(crate) fn next_delta_behind(&mut self, serial: i64, budget: &mut Budget) -> Option<Delta> {
+        self.held_deltas.front().filter(|(after, _)| *after <= serial)?;
+        let (_, delta) = self.held_deltas.pop_front()?;
+        budget.remove_delta(weight_of(&delta));
         Some(delta)
     }
 
-    pub(crate) fn next_event(&mut self, books: &mut Books) -> Option<(Ticket, &Event, &Arc<str>)> {
-        let (window, journal) = (books.limits().event_window, books.journal());
+    pub(crate) fn drop_deltas(&mut self, budget: &mut Budget) {
+        for (_, delta) in self.held_deltas.drain(..) {
+            budget.remove_delta(weight_of(&delta));
+        }
+    }
+
+    pub(crate) fn next_event(
+        &mut self,
+        budget: &mut Budget,
+    ) -> Option<(Ticket, &Event, &Arc<str>)> {
+        let (window, journal) = (budget.limits().event_window, budget.journal());
         let last_serial = self.held_deltas.front().map_or(i64::MAX, |(after, _)| *after);
         let may_go = |event: &Event| {
             event.serial() <= last_serial
                 && journal.is_done(event.commit().max(self.numbering_commit))
         };
         let (ticket, event) = self.outbox.next(window, may_go)?;
-        books.count_resend(ticket.is_resend());
+        if ticket.is_resend() {
+            budget.count_resend();
+        }
         Some((ticket, event, &self.id))
     }
 
@@ -246,61 +358,71 @@ impl Session {
         self.outbox.wake();
     }
 
-    pub(crate) fn answer(&mut self, ticket: Ticket, answer: Answer, books: &mut Books) -> Effects {
+    pub(crate) fn answer(
+        &mut self,
+        ticket: Ticket,
+        answer: Answer,
+        budget: &mut Budget,
+    ) -> Effects {
         let (mut effects, was_proven) = (Effects::default(), self.outbox.is_proven());
         self.outbox.answer(ticket, answer, &mut effects);
-        effects.stored.iter().for_each(|event| note_removed(event, true, books));
-        effects.discarded.iter().for_each(|event| note_removed(event, false, books));
+        for event in &effects.stored {
+            budget.remove_acked(event.weight());
+            budget.journal().set(event.serial(), None);
+        }
+        for event in &effects.discarded {
+            note_discarded(event, budget);
+        }
         if let Some((turn_id, _)) = &effects.rejection {
-            self.outbox.events().iter().take(2).for_each(|event| self.note_queued(event, books));
-            self.record_turn(turn_id, false, books);
+            self.outbox.events().iter().take(2).for_each(|event| self.note_queued(event, budget));
+            self.record_turn(turn_id, false, budget);
         }
         if let Some(turn_id) = &effects.lost_ending {
             self.turns.iter_mut().for_each(|turn| turn.owes_ending |= turn.id == *turn_id);
-            self.record_turn(turn_id, true, books);
+            self.record_turn(turn_id, true, budget);
         }
         // Either can be the last of a deleted session.
         if !effects.discarded.is_empty() || (!self.is_open && !effects.stored.is_empty()) {
-            books.journal().ask_for_scrub();
+            budget.journal().ask_for_scrub();
         }
         let renumbered = effects.renumbered || !effects.discarded.is_empty();
         if renumbered || was_proven != self.outbox.is_proven() {
-            self.numbering_commit = books.journal().next_commit();
+            self.numbering_commit = budget.journal().next_commit();
         }
         if renumbered || !effects.stored.is_empty() {
-            self.record(books);
+            self.record(budget);
         }
         effects
     }
 
-    fn note_queued(&self, event: &Event, books: &mut Books) {
-        books.add_event(event.weight());
-        if books.journal().has_file() {
-            books.journal().set(event.serial(), event.record(&self.id));
+    fn note_queued(&self, event: &Event, budget: &mut Budget) {
+        budget.add_event(event.weight());
+        if budget.journal().has_file() {
+            budget.journal().set(event.serial(), Some(event.record(&self.id)));
         }
     }
 
-    fn record(&self, books: &mut Books) {
+    fn record(&self, budget: &mut Budget) {
         let (session_id, is_open) = ((*self.id).into(), self.is_open);
         let (head_sequence, is_proven) = (self.outbox.head_sequence(), self.outbox.is_proven());
         let record = Record::Session { session_id, head_sequence, is_proven, is_open };
-        books.journal().set(self.key, Some(record));
+        budget.journal().set(self.key, Some(record));
     }
 
-    fn record_turn(&self, turn_id: &str, is_running: bool, books: &mut Books) {
+    fn record_turn(&self, turn_id: &str, is_running: bool, budget: &mut Budget) {
         if let Some(PastTurn { key, result, .. }) = self.turns.iter().rfind(|it| *it.id == *turn_id)
         {
             let (session_id, turn_id) = ((*self.id).into(), turn_id.into());
-            books
+            budget
                 .journal()
                 .set(*key, Some(Record::Turn { session_id, turn_id, result, is_running }));
         }
     }
 }
 
-fn note_removed(event: &Event, is_acked: bool, books: &mut Books) {
-    books.remove_event(event.weight(), is_acked);
-    books.journal().set(event.serial(), None);
+fn note_discarded(event: &Event, budget: &mut Budget) {
+    budget.remove_discarded(event.weight());
+    budget.journal().set(event.serial(), None);
 }
 
 fn weight_of(delta: &Delta) -> usize {

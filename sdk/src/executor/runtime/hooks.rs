@@ -3,19 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::events::{failure_events, idle_event};
+use bma_executor_rpc::time::bounded;
+use bma_executor_rpc::{Error, ErrorExt, Result};
 use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::live_turn::{LiveTurn, StopCause};
-use crate::error::{Error, Result};
-use crate::events::{failure_events, idle_event};
 use crate::protocol::types::{
     AgentErrorCode, AgentEvent, JsonRpcErrorCode as Code, StopReasonType, TurnInputParams,
     TurnOutcome, TurnStartParams, TurnStartResult,
 };
-use crate::support::bounded;
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped handler may take to unwind. One that blocks its thread is left behind.
@@ -74,11 +74,12 @@ pub(crate) async fn run_hook<T: Send + 'static>(hook: Hook<T>) -> Result<T> {
 pub(crate) async fn run_work(
     work: Work,
     turn: &LiveTurn,
+    stop: impl Fn(StopCause),
     deadline_ms: Option<i64>,
     grace: Duration,
 ) -> (TurnOutcome, Vec<AgentEvent>) {
     if !turn.has_lease() {
-        turn.stop(StopCause::LeaseExpired);
+        stop(StopCause::LeaseExpired);
     }
     if turn.stop_cause() == Some(StopCause::LeaseExpired) {
         return (
@@ -94,7 +95,7 @@ pub(crate) async fn run_work(
         _ = turn.stopped() => None,
         joined = &mut task => Some(joined),
         () = late, if deadline.is_some() => {
-            turn.stop(StopCause::Deadline);
+            stop(StopCause::Deadline);
             None
         }
     };
@@ -103,7 +104,7 @@ pub(crate) async fn run_work(
         // Handles that it held emit their last events as they drop, ahead of the idle event.
         let _ = timeout(UNWIND_TIMEOUT, &mut task).await;
     }
-    turn.stop(if turn.has_lease() { StopCause::Returned } else { StopCause::LeaseExpired });
+    stop(if turn.has_lease() { StopCause::Returned } else { StopCause::LeaseExpired });
     let failed = |code: &str, message: &str| {
         (TurnOutcome::Failed, failure_events(code, message, StopReasonType::EndTurn).into())
     };

@@ -1,56 +1,153 @@
-//! The outbox file: read back at the start, and then written one group of changes at a time.
+//! The outbox in a SQLite file.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use tokio::sync::oneshot;
-use tokio_util::task::AbortOnDropHandle;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
+use bma_executor_sqlite::{Cause, Format, Worker, empty_journal};
+use rusqlite::{Connection, TransactionBehavior};
 
-use super::delivery::Delivery;
-use super::disk::{Disk, Source};
-use crate::error::{Error, ErrorKind, Result};
-use crate::support::Backoff;
+use super::journal_writer::{OutboxCommit, OutboxStorage};
 
-/// Gives the future that closes the file. Dropping it instead is as a crash.
-pub(crate) async fn attach(delivery: Arc<Delivery>, source: Source) -> Result<impl Future> {
-    let (disk, rows) = Disk::open(source).await?;
-    delivery.restore(&rows).ok_or_else(|| disk.unreadable_record())?;
-    let (on_close, closing) = oneshot::channel();
-    let writer = AbortOnDropHandle::new(tokio::spawn(keep_writing(delivery, disk, closing)));
-    Ok(async { (on_close.send(()), writer.await) })
+const FORMAT: Format = Format {
+    name: "outbox file",
+    application_id: i32::from_be_bytes(*b"BMAo"),
+    migrations: &["CREATE TABLE records (key INTEGER PRIMARY KEY, json TEXT NOT NULL) STRICT"],
+    is_exclusive: true,
+    shrinks: true,
+    checked_bytes: i64::MAX,
+};
+
+type Records = BTreeMap<i64, String>;
+
+pub(crate) struct OutboxFile(Worker<File>);
+
+struct File {
+    path: PathBuf,
+    state: State,
+    /// Whether its journal still holds records that were to leave no trace.
+    owes_scrub: bool,
 }
 
-async fn keep_writing(delivery: Arc<Delivery>, mut disk: Disk, mut closing: oneshot::Receiver<()>) {
-    let mut failures = 0_u32;
-    let mut is_last = false;
-    let mut owes_scrub = false;
-    loop {
-        // The emitters that the last commit woke get to join this one.
-        tokio::task::yield_now().await;
-        let (changes, commit, is_all_acked) = delivery.begin_commit();
-        let mut failure = disk.write(&changes).await.err();
-        if failure.is_some() && is_all_acked && disk.start_over(&changes).await {
-            failure = None;
+enum State {
+    Open(Connection),
+    /// It is yet to be opened, or was deleted to free its space. These records must be put back.
+    Closed(Records),
+}
+
+impl OutboxFile {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self(Worker::new(File { path, state: State::Closed(Records::new()), owes_scrub: false }))
+    }
+
+    pub(crate) fn name(path: &Path) -> String {
+        format!("{} as the {}", path.display(), FORMAT.name)
+    }
+}
+
+fn failure(cause: Cause) -> Error {
+    cause
+        .downcast()
+        .map_or_else(|cause| Error::caused(ErrorKind::Storage, "SQLite", cause), |error| *error)
+}
+
+impl OutboxStorage for OutboxFile {
+    async fn load(&mut self) -> Result<Vec<(i64, String)>> {
+        self.0.run(|file| Ok(file.open()?.into_iter().collect())).await.map_err(failure)
+    }
+
+    async fn commit(&mut self, commit: &OutboxCommit) -> Result<()> {
+        let commit = commit.clone();
+        self.0.run(move |file| file.commit(&commit)).await.map_err(failure)
+    }
+}
+
+impl File {
+    fn open(&mut self) -> Result<Records> {
+        let connection = FORMAT.open(&self.path)?;
+        let records = read(&connection).map_err(|error| FORMAT.refusal(&self.path, error))?;
+        // Through any link, so that starting over replaces the file and not the link.
+        self.path = self.path.canonicalize().map_err(|error| FORMAT.refusal(&self.path, error))?;
+        self.state = State::Open(connection);
+        Ok(records)
+    }
+
+    fn commit(&mut self, commit: &OutboxCommit) -> Result<(), Cause> {
+        if let Err(error) = self.write(commit) {
+            if !commit.is_all_acked() || !self.delete_to_make_room(commit) {
+                return Err(error);
+            }
+            self.write(commit)?;
         }
-        failures = if failure.is_some() { failures.saturating_add(1) } else { 0 };
-        let failure = failure.map(|cause| {
-            let error =
-                Error::caused(ErrorKind::Storage, "the outbox file cannot be written", cause);
-            tracing::warn!("{error}");
-            (error, changes)
-        });
-        owes_scrub |= commit.wants_scrub();
-        delivery.end_commit(commit, failure);
-        if owes_scrub && failures == 0 {
-            owes_scrub = !disk.scrub().await;
+        self.owes_scrub |= commit.wants_scrub();
+        if let State::Open(connection) = &self.state
+            && self.owes_scrub
+        {
+            self.owes_scrub = empty_journal(connection).is_err();
         }
-        if is_last {
-            return disk.close().await;
+        Ok(())
+    }
+
+    fn write(&mut self, commit: &OutboxCommit) -> Result<(), Cause> {
+        match &mut self.state {
+            State::Open(connection) => write(connection, commit.changes())?,
+            State::Closed(kept) => {
+                let mut connection = FORMAT.open(&self.path)?;
+                let kept = kept.iter().map(|(key, json)| (*key, Some(json.as_str())));
+                write(&mut connection, kept.chain(commit.changes()))?;
+                self.state = State::Open(connection);
+            }
         }
-        is_last = tokio::select! {
-            biased;
-            _ = &mut closing => true,
-            () = delivery.news() => false,
-            () = tokio::time::sleep(Backoff::RETRY.delay(failures)), if failures > 0 || owes_scrub => false,
+        Ok(())
+    }
+
+    /// SQLite needs room to delete, so nothing else frees a full disk. Says whether it was worth it. A
+    /// crash before the next write loses the file, which must therefore hold no unacked event.
+    fn delete_to_make_room(&mut self, commit: &OutboxCommit) -> bool {
+        let State::Open(connection) = &self.state else { return false };
+        let Ok(mut kept) = read(connection) else { return false };
+        for (key, _) in commit.changes() {
+            kept.remove(&key);
+        }
+        let mut journal = self.path.clone().into_os_string();
+        journal.push("-wal");
+        // The file goes first: SQLite discards a journal that has none, but not the other way round.
+        let files = [self.path.clone(), journal.into()];
+        let taken: u64 = files.iter().flat_map(|file| file.metadata()).map(|file| file.len()).sum();
+        let texts =
+            kept.values().map(String::as_str).chain(commit.changes().filter_map(|(_, json)| json));
+        // A new file holds each record twice for a while, once in its journal.
+        let needed = texts.map(|json| 3 * json.len() as u64).sum::<u64>() + (64 << 10);
+        if taken < needed {
+            return false;
+        }
+        self.state = State::Closed(kept);
+        for file in files {
+            let _ = std::fs::remove_file(file);
+        }
+        true
+    }
+}
+
+fn read(connection: &Connection) -> rusqlite::Result<Records> {
+    connection
+        .prepare("SELECT key, json FROM records")?
+        .query_map([], |row| row.try_into())?
+        .collect()
+}
+
+fn write<'a>(
+    connection: &mut Connection,
+    changes: impl Iterator<Item = (i64, Option<&'a str>)>,
+) -> rusqlite::Result<()> {
+    let change = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    for (key, json) in changes {
+        match json {
+            Some(json) => {
+                change.prepare_cached("REPLACE INTO records VALUES (?, ?)")?.execute((key, json))?
+            }
+            None => change.prepare_cached("DELETE FROM records WHERE key = ?")?.execute([key])?,
         };
     }
+    change.commit()
 }

@@ -3,14 +3,14 @@
 
 use std::sync::{Mutex, OnceLock};
 
+use bma_executor_rpc::sync::lock;
+use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde_json::json;
 
-use crate::error::{Error, Result};
 use crate::executor::core::history::MAX_HISTORY_BYTES;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentInputBlock, SessionHistoryEventType as Kind,
 };
-use crate::support::lock;
 
 #[derive(Default)]
 pub(crate) struct Recording(OnceLock<Box<Mutex<Tape>>>);
@@ -30,7 +30,7 @@ impl Recording {
         }
     }
 
-    pub(crate) fn is_on(&self) -> bool {
+    fn is_on(&self) -> bool {
         self.0.get().is_some()
     }
 
@@ -44,7 +44,12 @@ impl Recording {
     }
 
     pub(crate) fn add_input(&self, input_id: &str, input: &[AgentInputBlock]) {
-        self.add_event(input_id, &json!({"type": Kind::UserMessage, "content": input}).to_string());
+        if self.is_on() {
+            self.add_event(
+                input_id,
+                &json!({"type": Kind::UserMessage, "content": input}).to_string(),
+            );
+        }
     }
 
     pub(crate) fn add_custom_result(&self, result: &AgentCustomToolResultParams) {

@@ -1,31 +1,31 @@
-//! Carries out what [`Admission`] decides: a task for each turn, and one for each close.
+//! Carries out what admission decides: a task for each turn, and one for each close.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
+use bma_executor_rpc::ids::new_id;
+use bma_executor_rpc::json::{decode, to_raw};
+use bma_executor_rpc::{Peer, Reply, Result};
+use serde_json::value::RawValue;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::delivery::Delivery;
-use super::hooks::{Agent, EndedTurn, run_hook, run_work};
-use super::live_turn::{FAREWELL_TIMEOUT, LiveTurn, StopCause};
-use crate::error::ErrorKind;
-use crate::events::{EVICTED, LEASE_EXPIRED};
-use crate::executor::connect::uplink::Uplink;
-use crate::executor::core::admission::{Admission, Facts, Phase, Request, Verdict};
-use crate::executor::core::session::Session;
+use super::hooks::{Agent, EndedTurn, Work, run_hook, run_work};
+use super::live_turn::{LiveTurn, StopCause, turn_over};
+use super::session_call::SessionCall;
+use super::table::{Locked, Session, SessionTable, running_turn};
+use super::turn_waits::{FAREWELL_TIMEOUT, TurnWaits};
+use crate::executor::connect::uplink::{Uplink, stopped};
+use crate::executor::core::admission::{self, Circumstances, Verdict, takes_no_input};
+use crate::executor::core::outbox::NewEvent;
+use crate::executor::core::session::{Closing, Phase};
 use crate::protocol::methods::{Method, SessionEnded, TurnStart};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
-    Ack, SessionCloseResult, SessionEndedParams, TurnCancelResult, TurnOutcome, TurnStartParams,
-    TurnStartResult,
+    Ack, AgentEvent, SessionCloseResult, SessionEndedParams, SessionStatusRunningEvent,
+    TurnCancelResult, TurnOutcome, TurnStartParams, TurnStartResult,
 };
-use crate::rpc::{Peer, Reply};
-use crate::support::{lock, until};
-
-type Desk = Admission<Reply, Arc<LiveTurn>>;
 
 /// What was left when a client stopped in good order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,292 +39,409 @@ pub struct Shutdown {
     pub unacked_sessions: Vec<String>,
 }
 
-/// Its lock is taken before [`Delivery`]'s, and that before a [`LiveTurn`]'s.
 pub(crate) struct Turns {
-    admission: Mutex<Desk>,
-    on_turn_finished: Notify,
     agent: Option<Arc<dyn Agent>>,
     cancel_grace: Duration,
     uplink: Arc<Uplink>,
-    delivery: Arc<Delivery>,
+    table: Arc<SessionTable>,
+}
+
+/// A close that is under way.
+struct Close {
+    session_id: Arc<str>,
+    reason: String,
+    closing: Closing,
+    /// The turn that it has stopped.
+    turn: Option<Arc<LiveTurn>>,
 }
 
 impl Turns {
     pub(crate) fn new(
         agent: Option<Arc<dyn Agent>>,
         cancel_grace: Duration,
-        (uplink, delivery): (Arc<Uplink>, Arc<Delivery>),
+        uplink: Arc<Uplink>,
+        table: Arc<SessionTable>,
     ) -> Arc<Self> {
-        let (admission, on_turn_finished) = (Mutex::new(Desk::new()), Notify::new());
-        Arc::new(Self { admission, on_turn_finished, agent, cancel_grace, uplink, delivery })
-    }
-
-    pub(crate) fn running(&self, session_id: &str) -> Option<Arc<LiveTurn>> {
-        lock(&self.admission).phase(session_id)?.turn().cloned()
+        Arc::new(Self { agent, cancel_grace, uplink, table })
     }
 
     pub(crate) fn has_any(&self) -> bool {
-        lock(&self.admission).with_turns().next().is_some()
+        self.table.lock().sessions().budget().usage().unfinished_turns > 0
     }
 
     pub(crate) fn active_sessions(&self) -> Vec<String> {
-        let (mut in_use, admission) =
-            (self.uplink.assigned(|ids| ids.clone()), lock(&self.admission));
-        in_use.extend(admission.with_turns().map(|(id, _)| id.to_string()));
-        self.delivery.sessions(|sessions| sessions.list(in_use))
+        let assigned = self.uplink.assigned(|ids| ids.clone());
+        self.table.lock().sessions().list(assigned)
     }
 
-    pub(crate) fn submit(self: &Arc<Self>, request: Request, reply: Reply) {
-        self.admit(&mut lock(&self.admission), [(request, reply)].into());
+    pub(crate) fn is_repeat(&self, call: &SessionCall) -> bool {
+        let mut locked = self.table.lock();
+        locked
+            .sessions()
+            .get(call.session_id())
+            .is_some_and(|session| admission::is_repeat(call.request(), session))
     }
 
-    /// Whether its turn or input was accepted before.
-    pub(crate) fn is_repeat(&self, request: &Request) -> bool {
-        self.facts(&lock(&self.admission), request).is_repeat
+    pub(crate) fn submit(self: &Arc<Self>, call: SessionCall) {
+        self.admit(&mut self.table.lock(), call);
     }
 
-    fn admit(self: &Arc<Self>, admission: &mut Desk, requests: VecDeque<(Request, Reply)>) {
-        for (request, reply) in requests {
-            // It has waited, and the harness may have given up on it. If not, it comes again.
-            let is_work = matches!(request, Request::Start(_) | Request::Input(_));
-            if is_work && (reply.peer().is_closed() || self.uplink.lease().is_over()) {
-                continue;
+    fn admit(self: &Arc<Self>, locked: &mut Locked<'_>, call: SessionCall) {
+        // It has waited, and the harness may have given up on it. If not, it comes again.
+        if call
+            .source_of_work()
+            .is_some_and(|peer| peer.is_closed() || self.uplink.lease().is_over())
+        {
+            return;
+        }
+        let id: Arc<str> = call.session_id().into();
+        let now = Circumstances {
+            is_draining: self.uplink.is_draining(),
+            is_shutting_down: self.uplink.is_shutting_down(),
+            max_turns: self.uplink.capabilities(|all| all.agent.as_ref()?.max_sessions),
+            is_turn_rejected: locked.waits(&id).is_some_and(|waits| waits.turn().is_rejected()),
+        };
+        match locked.sessions().judge(&id, call.request(), &now) {
+            Verdict::Take => self.take(locked, &id, call),
+            Verdict::Refuse(error) => call.fail(&error),
+            Verdict::Wait => {
+                locked.change(&id, |session, _| session.activity_mut().waiting.push_back(call));
             }
-            let (id, facts) = (Arc::from(request.session_id()), self.facts(admission, &request));
-            match admission.judge(request, reply, &facts) {
-                Verdict::Wait => {}
-                Verdict::Refuse(reply, error) => reply.fail(&error),
-                Verdict::Repeat(reply, Request::Start(params)) => {
-                    self.delivery.change(&id, |session, books| {
-                        reply.ok(&session.result_of(Some(&params.turn_id)));
-                        let why = "the turn's events were refused";
-                        session.pay_endings(Some(&params.turn_id), why, books);
-                    });
+            Verdict::Repeat => answer_again(locked, &id, call),
+        }
+    }
+
+    fn take(self: &Arc<Self>, locked: &mut Locked<'_>, id: &Arc<str>, call: SessionCall) {
+        match call {
+            SessionCall::Start(params, reply) => {
+                for old in locked.sessions().to_evict(id) {
+                    self.begin_close(locked, &old, EVICTED, Closing::Unasked);
                 }
-                Verdict::Repeat(reply, _) => reply.ok(&Ack::new(true)),
-                Verdict::Open(reply, params) => {
-                    let is_busy = |id: &str| admission.phase(id).is_some();
-                    for old in self.delivery.sessions(|sessions| sessions.to_evict(&id, is_busy)) {
-                        self.close_unasked(admission, old, EVICTED);
-                    }
-                    let span =
-                        tracing::info_span!("turn", session_id = ?id, turn_id = ?params.turn_id);
-                    tokio::spawn(self.clone().serve(params, reply).instrument(span));
+                locked.sessions().add_if_new(id);
+                locked.change(id, |session, _| session.set_phase(Phase::Opening));
+                let turn = LiveTurn::new(id, &params.turn_id, self.uplink.clone());
+                let span = tracing::info_span!("turn", session_id = ?id, turn_id = ?params.turn_id);
+                tokio::spawn(self.clone().serve(turn, params, reply).instrument(span));
+            }
+            SessionCall::Input(input, reply) => {
+                let Some(waits) = locked.waits(id) else { return reply.fail(&takes_no_input()) };
+                let input_id = input.input_id.clone();
+                if waits.offer_input(input, reply) {
+                    locked.change(id, |session, _| session.remember_input(&input_id));
                 }
-                Verdict::Steer(reply, input, turn) => {
-                    let input_id = input.input_id.clone();
-                    if turn.offer_input(input, reply) {
-                        self.delivery.change(&id, |session, _| session.remember_input(&input_id));
-                    }
+            }
+            SessionCall::Cancel(params, reply) => {
+                let waits =
+                    locked.waits(id).filter(|waits| **waits.turn().turn_id() == *params.turn_id);
+                reply.ok(&TurnCancelResult::new(waits.is_some()));
+                if let Some(waits) = waits {
+                    waits.stop(StopCause::Canceled);
                 }
-                Verdict::Cancel(reply, turn) => {
-                    reply.ok(&TurnCancelResult::new(turn.is_some()));
-                    turn.inspect(|turn| turn.stop(StopCause::Canceled));
-                }
-                Verdict::Close(params) => {
-                    self.spawn_close(admission, id, params.reason, StopCause::SessionClosed);
-                }
+            }
+            SessionCall::Close(params, reply) => {
+                self.begin_close(locked, id, &params.reason, Closing::Asked);
+                locked.change(id, |session, _| session.activity_mut().close_replies.push(reply));
             }
         }
     }
 
-    fn facts(&self, admission: &Desk, request: &Request) -> Facts {
-        let turn = admission.phase(request.session_id()).and_then(Phase::turn);
-        let end = turn.and_then(|turn| turn.check_live().err());
-        let max_turns = self.uplink.capabilities(|all| all.agent.as_ref()?.max_sessions);
-        let is_draining = self.uplink.is_draining();
-        let is_shutting_down = self.uplink.is_shutting_down();
-        self.delivery.sessions(|sessions| {
-            let is_overdrawn = sessions.books().is_overdrawn();
-            let unsettled_id_bytes = sessions.books().unsettled_id_bytes();
-            let session = sessions.get(request.session_id());
-            let is_repeat = session.is_some_and(|session| match request {
-                Request::Start(params) => session.result_of(Some(&params.turn_id)).is_some(),
-                Request::Input(params) => session.knows_input(&params.input_id),
-                _ => false,
-            });
-            let is_open = session.is_some_and(Session::is_open);
-            let is_rejected = end.is_some_and(|end| end.kind() == ErrorKind::Discarded);
-            let is_unsettled = session.is_some_and(|session| !session.outbox().is_settled());
-            Facts {
-                is_open,
-                is_repeat,
-                is_rejected,
-                is_draining,
-                is_shutting_down,
-                is_overdrawn,
-                is_unsettled,
-                unsettled_id_bytes,
-                max_turns,
-            }
-        })
-    }
-
-    /// `then` runs before the requests that waited.
-    fn advance(self: &Arc<Self>, id: &str, phase: Phase<Arc<LiveTurn>>, then: impl FnOnce(&Desk)) {
-        let admission = &mut *lock(&self.admission);
-        let waiting = admission.advance(id, phase);
-        then(admission);
-        self.admit(admission, waiting);
+    /// Moves a session on, and judges the calls that waited for that.
+    fn advance(
+        self: &Arc<Self>,
+        locked: &mut Locked<'_>,
+        id: &Arc<str>,
+        step: impl FnOnce(&mut Session),
+    ) {
+        let waiting = locked.change(id, |session, _| {
+            step(session);
+            std::mem::take(&mut session.activity_mut().waiting)
+        });
+        for call in waiting.unwrap_or_default() {
+            self.admit(locked, call);
+        }
     }
 
     /// A turn's life, from `open_turn` to `turn_ended`.
-    async fn serve(self: Arc<Self>, params: TurnStartParams, reply: Reply) {
-        let turn = LiveTurn::new(&params.session_id, &params.turn_id, self.uplink.clone());
-        let (id, input_id, deadline_ms) =
-            (turn.session_id(), params.input_id.clone(), params.deadline_ms);
-        let opened = Box::pin(async {
-            let unserved = || Refusal::unserved_by_executor(TurnStart::NAME);
-            self.uplink.check_running()?;
-            let agent = self.agent.clone().ok_or_else(unserved)?;
-            let known_ref = self.delivery.sessions(|sessions| {
-                // An agent that rebuilds holds nothing across a restart, whatever the file has.
-                let session = sessions.get(id).filter(|session| session.is_open());
-                let last =
-                    session.filter(|it| it.has_run_here() || !self.uplink.rebuilds_history())?;
-                let last = last.result_of(None)?;
-                Some(serde_json::from_str::<TurnStartResult>(last.get()).ok()?.executor_session_ref)
-            });
-            let has_past =
-                params.executor_session_ref.as_ref().is_some_and(|name| !name.is_empty());
-            let (result, work) =
-                run_hook(agent.clone().open(turn.clone(), params, known_ref)).await?;
-            self.delivery.accept(&turn, &result, has_past).await.map(|()| (agent, result, work))
-        });
-        match opened.await {
+    async fn serve(
+        self: Arc<Self>,
+        turn: Arc<LiveTurn>,
+        params: TurnStartParams,
+        reply: Reply<TurnStart>,
+    ) {
+        let input_id = params.input_id.clone();
+        let deadline_ms = params.deadline_ms;
+        match Box::pin(self.open(&turn, params)).await {
             Ok((agent, result, work)) => {
-                self.advance(
-                    id,
-                    Phase::Running(turn.turn_id().clone(), turn.clone()),
-                    |admission| {
-                        admission.is_shut().then(|| turn.stop(StopCause::Shutdown));
-                        reply.ok(&result);
-                        self.delivery.begin(&turn, &input_id);
-                    },
-                );
-                let (mut outcome, last) =
-                    run_work(work, &turn, deadline_ms, self.cancel_grace).await;
-                self.advance(id, Phase::Ending, |_| {
-                    if !self.delivery.end(&turn, &last) {
-                        outcome = TurnOutcome::Failed;
+                self.begin(&turn, &input_id, || reply.ok(&result));
+                let stop = |cause| {
+                    if let Some(waits) = self.table.lock().waits_of(&turn) {
+                        waits.stop(cause);
                     }
-                });
-                tracing::debug!(%outcome, "turn ended");
-                let (session_id, turn_id) = (id.to_string(), turn.turn_id().to_string());
-                let unread_inputs = turn.inputs(|unread, _| std::mem::take(unread).into());
-                let ended = EndedTurn { session_id, turn_id, outcome, unread_inputs };
+                };
+                let (outcome, last_events) =
+                    run_work(work, &turn, stop, deadline_ms, self.cancel_grace).await;
+                let ended = self.end(&turn, outcome, &last_events);
+                tracing::debug!(outcome = %ended.outcome, "turn ended");
                 let _ = Box::pin(run_hook(agent.ended(ended))).await;
-                self.advance(id, Phase::Idle, |_| ());
             }
-            Err(error) => self.advance(id, Phase::Idle, |_| reply.fail(&error)),
+            Err(error) => reply.fail(&error),
         }
+        self.advance(&mut self.table.lock(), turn.session_id(), |session| {
+            session.set_phase(Phase::Idle)
+        });
         turn.on_finish().cancel();
-        self.on_turn_finished.notify_waiters();
+    }
+
+    /// Asks the agent, and remembers the turn, on disk, before the harness hears that it is accepted.
+    async fn open(
+        &self,
+        turn: &Arc<LiveTurn>,
+        params: TurnStartParams,
+    ) -> Result<(Arc<dyn Agent>, TurnStartResult, Work)> {
+        self.uplink.check_running()?;
+        let agent =
+            self.agent.clone().ok_or_else(|| Refusal::unserved_by_executor(TurnStart::NAME))?;
+        let id = turn.session_id();
+        let has_past = params.executor_session_ref.as_ref().is_some_and(|name| !name.is_empty());
+        let (result, work) =
+            run_hook(agent.clone().open(turn.clone(), params, self.known_ref(id))).await?;
+        let answer = to_raw(&result)?;
+        let (was_open, durable) = {
+            let mut locked = self.table.lock();
+            let was_open = locked.change(id, |session, budget| {
+                if has_past {
+                    session.ask_for_numbering();
+                }
+                session.accept_turn(turn.turn_id(), answer, budget)
+            });
+            (was_open == Some(true), locked.durable(None))
+        };
+        if let Err(error) = durable.await {
+            self.table
+                .lock()
+                .change(id, |session, budget| session.take_back_turn(was_open, budget));
+            return Err(error);
+        }
+        Ok((agent, result, work))
+    }
+
+    /// The ref that the session's last turn reported, if the agent still has that conversation.
+    fn known_ref(&self, session_id: &str) -> Option<String> {
+        let mut locked = self.table.lock();
+        let session = locked.sessions().get(session_id).filter(|session| session.is_open())?;
+        // An agent that rebuilds holds nothing across a restart, whatever the file has.
+        if self.uplink.rebuilds_history() && !session.has_run_here() {
+            return None;
+        }
+        let last: TurnStartResult = decode(session.latest_result()?.get()).ok()?;
+        Some(last.executor_session_ref)
+    }
+
+    /// `accept` answers the start, which must go ahead of the turn's first event.
+    fn begin(self: &Arc<Self>, turn: &Arc<LiveTurn>, input_id: &str, accept: impl FnOnce()) {
+        let mut locked = self.table.lock();
+        let mut waits = TurnWaits::new(turn.clone());
+        if locked.is_stopped() {
+            waits.end(StopCause::Shutdown, stopped());
+        } else if self.uplink.is_past_its_grace() {
+            waits.stop(StopCause::Shutdown);
+        }
+        accept();
+        locked.change(turn.session_id(), |session, budget| {
+            session.activity_mut().turn = Some(waits);
+            session.remember_input(input_id);
+            session.push(
+                turn.turn_id(),
+                NewEvent::new(new_id("evt"), &SessionStatusRunningEvent::new()),
+                budget,
+            );
+        });
+        self.advance(&mut locked, turn.session_id(), |session| {
+            session.set_phase(Phase::Running(turn.turn_id().clone()))
+        });
+    }
+
+    /// Queues the turn's last events, unless a rejection has put others in their place.
+    fn end(
+        self: &Arc<Self>,
+        turn: &LiveTurn,
+        outcome: TurnOutcome,
+        last_events: &[AgentEvent],
+    ) -> EndedTurn {
+        let mut locked = self.table.lock();
+        let mut unread_inputs = Vec::new();
+        locked.change(turn.session_id(), |session, budget| {
+            if let Some(mut waits) = session.activity_mut().turn.take() {
+                waits.end(StopCause::Returned, turn_over());
+                unread_inputs = waits.into_unread_inputs();
+            }
+            if !turn.is_rejected() {
+                session.end_turn(turn.turn_id(), last_events, budget);
+            }
+        });
+        self.advance(&mut locked, turn.session_id(), |session| session.set_phase(Phase::Ending));
+        EndedTurn {
+            session_id: turn.session_id().to_string(),
+            turn_id: turn.turn_id().to_string(),
+            outcome: if turn.is_rejected() { TurnOutcome::Failed } else { outcome },
+            unread_inputs,
+        }
     }
 
     /// The harness has given up on the running turns by now. Idle sessions lose nothing by staying.
     pub(crate) fn expire_lease(self: &Arc<Self>) {
-        let admission = &mut *lock(&self.admission);
-        let running = admission.with_turns().filter_map(|(id, turn)| turn.map(|_| id.clone()));
-        for id in running.collect::<Vec<_>>() {
-            self.close_unasked(admission, id, LEASE_EXPIRED);
+        let mut locked = self.table.lock();
+        for id in locked.running() {
+            self.begin_close(&mut locked, &id, LEASE_EXPIRED, Closing::Unasked);
         }
     }
 
-    fn close_unasked(self: &Arc<Self>, admission: &mut Desk, id: Arc<str>, reason: &str) {
-        if admission.begin_close(&id, None) {
-            self.spawn_close(admission, id, reason.to_owned(), StopCause::LeaseExpired);
-        }
-    }
-
-    fn spawn_close(
+    /// It joins a close that is under way. The agent is told even of a session that is unknown here,
+    /// since it may have restarted.
+    fn begin_close(
         self: &Arc<Self>,
-        admission: &Desk,
-        id: Arc<str>,
-        reason: String,
-        cause: StopCause,
+        locked: &mut Locked<'_>,
+        id: &Arc<str>,
+        reason: &str,
+        closing: Closing,
     ) {
-        let turn = admission.phase(&id).and_then(Phase::turn).cloned();
-        let span = tracing::info_span!("close", session_id = ?id);
-        let closing = self.clone().close(id, reason, turn.inspect(|turn| turn.stop(cause)), cause);
-        tokio::spawn(closing.instrument(span));
+        locked.sessions().add_if_new(id);
+        locked.change(id, |session, _| {
+            let earlier = session.closing();
+            if earlier != Some(Closing::Asked) {
+                session.set_closing(Some(closing));
+            }
+            if earlier.is_some() {
+                return;
+            }
+            let turn = running_turn(session).cloned();
+            if let Some(waits) = &mut session.activity_mut().turn {
+                waits.stop(if closing == Closing::Asked {
+                    StopCause::SessionClosed
+                } else {
+                    StopCause::LeaseExpired
+                });
+            }
+            let close = Close { session_id: id.clone(), reason: reason.to_owned(), closing, turn };
+            tokio::spawn(
+                self.clone()
+                    .close(close)
+                    .instrument(tracing::info_span!("close", session_id = ?id)),
+            );
+        });
     }
 
-    /// The agent is told even of a session that is unknown here, since it may have restarted.
-    async fn close(
-        self: Arc<Self>,
-        id: Arc<str>,
-        reason: String,
-        turn: Option<Arc<LiveTurn>>,
-        cause: StopCause,
-    ) {
-        if let Some(turn) = &turn {
+    async fn close(self: Arc<Self>, close: Close) {
+        let id = &close.session_id;
+        if let Some(turn) = &close.turn {
             turn.on_finish().cancelled().await;
         }
-        if cause == StopCause::SessionClosed {
+        if close.closing == Closing::Asked {
             let is_acked = |session: &Session| session.outbox().events().is_empty();
-            let acked =
-                self.delivery.until_settled(|sessions| sessions.get(&id).is_none_or(is_acked));
+            let acked = self.table.until_settled(|sessions| sessions.get(id).is_none_or(is_acked));
             let _ = timeout(FAREWELL_TIMEOUT, acked).await;
         }
-        let closed = match (self.uplink.check_running(), self.agent.clone()) {
-            (Ok(()), Some(agent)) => run_hook(agent.close(id.clone(), reason.clone())).await,
+        let told = match (self.uplink.check_running(), self.agent.clone()) {
+            (Ok(()), Some(agent)) => run_hook(agent.close(id.clone(), close.reason.clone())).await,
             (running, _) => running,
         };
-        let is_news = {
-            let admission = &mut *lock(&self.admission);
-            let (replies, waiting) = admission.end_close(&id);
-            // A turn that the lease ended has been failed by the harness already.
-            let is_announced = !replies.is_empty() || turn.is_none();
-            let closed = if replies.is_empty() { Ok(()) } else { closed }.map(|()| {
-                Some(true)
-                    == self
-                        .delivery
-                        .change(&id, |session, books| session.close(is_announced, books))
-            });
-            replies.into_iter().for_each(|it| it.send(closed.clone().map(SessionCloseResult::new)));
-            self.admit(admission, waiting);
-            is_announced && closed.unwrap_or(false)
-        };
-        let params = SessionEndedParams::new(reason, &*id);
-        // Once the session is reopened, this would be news of the wrong conversation.
-        let announce = |peer: &Peer| {
-            let admission = lock(&self.admission);
-            let is_reopened = matches!(admission.phase(&id), Some(Phase::Opening))
-                || self
-                    .delivery
-                    .sessions(|sessions| sessions.get(&id).is_some_and(Session::is_open));
-            (!is_reopened).then(|| peer.call::<SessionEnded>(&params))
-        };
-        if is_news {
-            let _ = timeout(FAREWELL_TIMEOUT, self.uplink.repeat_until_answered(announce)).await;
+        if self.end_close(&close, told) {
+            self.announce_end(close).await;
         }
     }
 
-    /// Lets the turns finish for `grace`, cancels the rest, and waits up to `patience` for acks.
+    /// `told` is how the agent took it. Says whether the harness is to hear that a conversation ended.
+    fn end_close(self: &Arc<Self>, close: &Close, told: Result<()>) -> bool {
+        let mut locked = self.table.lock();
+        let is_news = locked.change(&close.session_id, |session, budget| {
+            let replies = std::mem::take(&mut session.activity_mut().close_replies);
+            if let Err(error) = told
+                && !replies.is_empty()
+            {
+                for reply in replies {
+                    reply.fail(&error);
+                }
+                return false;
+            }
+            // A turn that the lease ended has been failed by the harness already.
+            let is_announced = !replies.is_empty() || close.turn.is_none();
+            if is_announced {
+                session.forget_turns(budget);
+            }
+            let was_open = session.close(budget);
+            for reply in replies {
+                reply.ok(&SessionCloseResult::new(was_open));
+            }
+            is_announced && was_open
+        });
+        self.advance(&mut locked, &close.session_id, |session| session.set_closing(None));
+        is_news == Some(true)
+    }
+
+    async fn announce_end(&self, close: Close) {
+        let params = SessionEndedParams::new(close.reason, &*close.session_id);
+        // Once the session is reopened, this would be news of the wrong conversation.
+        let announce = |peer: &Peer| {
+            let mut locked = self.table.lock();
+            let session = locked.sessions().get(&close.session_id);
+            let is_reopened = session
+                .is_some_and(|session| session.is_open() || *session.phase() == Phase::Opening);
+            (!is_reopened).then(|| peer.call::<SessionEnded>(&params))
+        };
+        let _ = timeout(FAREWELL_TIMEOUT, self.uplink.repeat_until_answered(announce)).await;
+    }
+
+    /// Lets the turns finish for `grace`, cancels the rest, and waits up to `patience` for acks. Gives
+    /// the number that it cancelled.
     pub(crate) async fn wind_down(&self, grace: Duration, patience: Duration) -> usize {
-        let no_turns = || until(&self.on_turn_finished, || !self.has_any());
+        let no_turns =
+            || self.table.until_settled(|sessions| sessions.budget().usage().unfinished_turns == 0);
         self.uplink.begin_shutdown();
         let _ = timeout(grace, no_turns()).await;
-        let canceled = {
-            let admission = &mut *lock(&self.admission);
-            admission.shut();
-            let running = admission.with_turns().filter_map(|(_, turn)| turn);
-            running.map(|turn| turn.stop(StopCause::Shutdown)).fold(0, |count, ()| count + 1)
-        };
+        self.uplink.end_grace();
+        let canceled = self.cancel_all();
         no_turns().await;
-        let acked = self.delivery.until_settled(|sessions| sessions.books().stats().unacked() == 0);
+        let acked = self.table.until_settled(|sessions| sessions.budget().stats().unacked() == 0);
         let _ = timeout(patience, acked).await;
         canceled
     }
 
+    fn cancel_all(&self) -> usize {
+        let mut locked = self.table.lock();
+        let running = locked.running();
+        for id in &running {
+            if let Some(waits) = locked.waits(id) {
+                waits.stop(StopCause::Shutdown);
+            }
+        }
+        running.len()
+    }
+
     pub(crate) fn report(&self, canceled_turns: usize) -> Shutdown {
-        self.delivery.sessions(|sessions| {
-            let unacked = sessions.oldest_first(|session| !session.outbox().events().is_empty());
-            let mut unacked_sessions: Vec<_> = unacked.iter().map(Arc::to_string).collect();
-            unacked_sessions.sort_unstable();
-            let unacked_events = sessions.books().stats().unacked();
-            Shutdown { canceled_turns, unacked_events, unacked_sessions }
-        })
+        let mut locked = self.table.lock();
+        let unacked =
+            locked.sessions().oldest_first(|session| !session.outbox().events().is_empty());
+        let mut unacked_sessions: Vec<_> = unacked.iter().map(Arc::to_string).collect();
+        unacked_sessions.sort_unstable();
+        Shutdown {
+            canceled_turns,
+            unacked_events: locked.sessions().budget().stats().unacked(),
+            unacked_sessions,
+        }
+    }
+}
+
+fn answer_again(locked: &mut Locked<'_>, id: &Arc<str>, call: SessionCall) {
+    match call {
+        SessionCall::Start(params, reply) => {
+            locked.change(id, |session, budget| {
+                reply
+                    .send(decode(session.result_of(&params.turn_id).map_or("null", RawValue::get)));
+                session.pay_ending(&params.turn_id, "the turn's events were refused", budget);
+            });
+        }
+        SessionCall::Input(_, reply) => reply.ok(&Ack::new(true)),
+        // Neither is ever a repeat.
+        SessionCall::Cancel(..) | SessionCall::Close(..) => {}
     }
 }

@@ -4,6 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bma_executor_rpc::events::LEASE_EXPIRED;
+use bma_executor_rpc::time::bounded;
+use bma_executor_rpc::tool_calls::{SOURCE, SOURCE_HARNESS};
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -11,12 +14,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::handler::{ToolError, ToolSessionHooks};
-use crate::events::LEASE_EXPIRED;
 use crate::executor::handle::ClientHandle;
 use crate::protocol::methods::{SessionEnded, SessionReady};
 use crate::protocol::types::{SessionAssignParams, SessionEndedParams, SessionReadyParams};
-use crate::support::bounded;
-use crate::tools::book::LASTING;
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The harness does not know the session, or no longer.
@@ -95,8 +95,8 @@ impl Assigned {
         assignment
             .metadata
             .as_ref()
-            .and_then(|all| all.get(LASTING.0))
-            .is_none_or(|it| it != LASTING.1)
+            .and_then(|all| all.get(SOURCE))
+            .is_none_or(|it| it != SOURCE_HARNESS)
     }
 
     /// The first reason counts.

@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::ErrorKind;
+use bma_executor_rpc::events::text_content;
+use bma_executor_rpc::json::to_json;
+use bma_executor_rpc::time::millis;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -10,15 +14,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::assigned::{Assigned, REFUSED};
 use super::handler::{ToolContext, ToolError};
-use crate::error::ErrorKind;
-use crate::events::text_content;
 use crate::executor::handle::ClientHandle;
-use crate::json::to_json;
 use crate::protocol::methods::ToolResult;
 use crate::protocol::types::{
     ContentBlock, JsonRpcErrorCode as Code, ToolOutcome, ToolResultParams,
 };
-use crate::support::millis;
 
 /// How long a handler that blocks may take to notice that it was dropped.
 const UNWIND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,7 +30,8 @@ pub(super) type Tool = Box<dyn Fn(&str, ToolContext) -> Work + Send + Sync>;
 /// `on_stop` is the call's signal, which is set by the time this returns.
 pub(super) async fn run(
     work: Work,
-    (session, context): (&Assigned, &ToolContext),
+    session: &Assigned,
+    context: &ToolContext,
     on_stop: &CancellationToken,
     grace: Duration,
 ) -> ToolResultParams {
@@ -77,9 +78,15 @@ pub(super) async fn deliver(
     session: &Assigned,
     mut result: Arc<ToolResultParams>,
 ) -> (Arc<ToolResultParams>, usize) {
-    let mut limit =
-        client.delivery().sessions(|sessions| sessions.books().limits().max_event_bytes);
+    let mut limit = client.table().lock().sessions().budget().limits().max_event_bytes;
     loop {
+        if let Err(violation) = result.validate() {
+            result = failed(
+                &result.session_id,
+                &result.tool_call_id,
+                &format!("the result cannot be sent: {violation}"),
+            );
+        }
         let mut bytes = to_json(&result).len();
         if bytes > limit {
             let why = format!("the result has {bytes} bytes, which is too large to send");

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bma_executor_rpc::debug_as;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -12,7 +13,6 @@ use crate::protocol::methods::ToolProgress;
 use crate::protocol::types::{
     ContentBlock, SessionAssignParams, ToolCallParams, ToolProgressParams,
 };
-use crate::support::debug_as;
 
 /// A closure that serves the tool `T`: `|input, call| async move { Ok(content) }`. Every closure of
 /// that shape has this trait.
@@ -71,7 +71,8 @@ pub struct ToolContext {
 
 impl ToolContext {
     pub(super) fn new(
-        (client, assignment): (ClientHandle, Arc<SessionAssignParams>),
+        client: ClientHandle,
+        assignment: Arc<SessionAssignParams>,
         tool_call_id: Arc<str>,
         deadline: Option<Instant>,
         on_stop: CancellationToken,

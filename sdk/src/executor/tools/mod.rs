@@ -1,7 +1,7 @@
-//! Tools in assigned sessions. It is all routes, and calls of a `ClientHandle`.
+//! Tools in assigned sessions. They reach the harness through a `ClientHandle` alone.
 
 mod assigned;
 mod calls;
 pub(super) mod handler;
-mod service;
+pub(super) mod service;
 pub(super) mod toolbox;

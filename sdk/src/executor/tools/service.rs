@@ -1,9 +1,14 @@
-//! The four routes of a tool executor, and what they share.
+//! The four methods of a tool executor, and what they share.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bma_executor_rpc::ids::require_ids;
+use bma_executor_rpc::json::{decode, require};
+use bma_executor_rpc::sync::{lock, until};
+use bma_executor_rpc::tool_calls::{Known, KnownCalls};
+use bma_executor_rpc::{Error, ErrorExt, Incoming, Reply, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::Notify;
@@ -13,19 +18,20 @@ use tokio_util::sync::CancellationToken;
 use super::assigned::{Assigned, Hooks, allowed};
 use super::calls::{self, Tool};
 use super::handler::ToolContext;
-use crate::error::{Error, Result};
 use crate::executor::handle::ClientHandle;
-use crate::protocol::methods as m;
+use crate::protocol::methods::Method;
+use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     Ack, JsonRpcError, JsonRpcErrorCode as Code, JsonRpcErrorData, SessionAssignParams,
     SessionAssignResult, SessionStopParams, SessionStopResult, ToolCancelParams, ToolCancelResult,
 };
-use crate::rpc::{Reply, Router};
-use crate::support::{decode, lock, require, require_ids, until};
-use crate::tools::book::{Book, Known};
+use crate::protocol::{ToExecutor, methods as m};
 
 /// Calls whose results the harness does not have yet.
 const MAX_CALLS: usize = 256;
+
+pub(crate) const TOOL_METHODS: &[&str] =
+    &[m::SessionAssign::NAME, m::SessionStop::NAME, m::ToolCall::NAME, m::ToolCancel::NAME];
 
 pub(crate) struct Tools {
     client: ClientHandle,
@@ -41,10 +47,16 @@ pub(crate) struct Tools {
 #[derive(Default)]
 struct State {
     sessions: BTreeMap<String, Arc<Assigned>>,
-    /// By session and call, each with its stop signal. They outlast their sessions.
-    calls: Book<(Arc<str>, Arc<str>), CancellationToken>,
+    /// Each with its stop signal. They outlast their sessions.
+    calls: KnownCalls<CallId, CancellationToken>,
     /// Finished calls whose results are being sent again.
     resends: usize,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct CallId {
+    session_id: Arc<str>,
+    tool_call_id: Arc<str>,
 }
 
 /// `ToolCallParams`, but for an input that does not fit: that is a failed result, and no refusal.
@@ -68,7 +80,8 @@ impl State {
 impl Tools {
     pub(super) fn new(
         client: ClientHandle,
-        (served, hooks): (BTreeMap<&'static str, Tool>, Option<Arc<dyn Hooks>>),
+        served: BTreeMap<&'static str, Tool>,
+        hooks: Option<Arc<dyn Hooks>>,
         max_sessions: usize,
         cancel_grace: Duration,
     ) -> Arc<Self> {
@@ -76,16 +89,22 @@ impl Tools {
         Arc::new(Self { client, served, hooks, max_sessions, cancel_grace, state, on_done })
     }
 
-    pub(super) fn add_routes<C: 'static>(self: &Arc<Self>, router: &mut Router<C>) {
-        let [assign, stop, call, cancel] = [(); 4].map(|()| self.clone());
-        router.reserve::<m::SessionAssign>(move |_, params, reply| assign.assign(params, reply));
-        router.reserve::<m::SessionStop>(move |_, params, reply| stop.stop(&params, reply));
-        router.reserve_raw::<m::ToolCall>(move |_, params, reply| call.call(params, reply));
-        router.reserve::<m::ToolCancel>(move |_, params, reply| cancel.cancel(params, reply));
+    pub(crate) fn serve(self: &Arc<Self>, method: &str, params: &RawValue, call: Incoming) {
+        // Its input is read by the tool.
+        if method == m::ToolCall::NAME {
+            return self.call(params.get(), call.typed());
+        }
+        match ToExecutor::decode(method, params.get()) {
+            Ok(ToExecutor::SessionAssign(params)) => self.assign(params, call.typed()),
+            Ok(ToExecutor::SessionStop(params)) => self.stop(&params, call.typed()),
+            Ok(ToExecutor::ToolCancel(params)) => self.cancel(params, call.typed()),
+            Ok(_) => call.fail(&Refusal::unserved_by_executor(method).into()),
+            Err(refusal) => call.fail(&refusal.into()),
+        }
     }
 
-    /// Each route answers before it acts, so that no report overtakes the answer.
-    fn assign(self: &Arc<Self>, params: SessionAssignParams, reply: Reply) {
+    /// Each method answers before it acts, so that no report overtakes the answer.
+    fn assign(self: &Arc<Self>, params: SessionAssignParams, reply: Reply<m::SessionAssign>) {
         let (mut state, id) = (lock(&self.state), params.session_id.clone());
         let known = state.sessions.get(&id).cloned();
         let checked =
@@ -119,7 +138,7 @@ impl Tools {
         });
     }
 
-    fn stop(&self, params: &SessionStopParams, reply: Reply) {
+    fn stop(&self, params: &SessionStopParams, reply: Reply<m::SessionStop>) {
         let Some(session) = lock(&self.state).sessions.get(&params.session_id).cloned() else {
             return reply.fail(&Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"));
         };
@@ -127,8 +146,11 @@ impl Tools {
         session.stop(&params.reason, allowed(params.deadline_ms.map(|it| it as f64)));
     }
 
-    fn cancel(&self, params: ToolCancelParams, reply: Reply) {
-        let id = (params.session_id.into(), params.tool_call_id.into());
+    fn cancel(&self, params: ToolCancelParams, reply: Reply<m::ToolCancel>) {
+        let id = CallId {
+            session_id: params.session_id.into(),
+            tool_call_id: params.tool_call_id.into(),
+        };
         let running = match lock(&self.state).calls.get(&id) {
             Some(Known::Running(on_stop)) if !on_stop.is_cancelled() => Some(on_stop),
             _ => None,
@@ -156,13 +178,14 @@ impl Tools {
         Ok((call, session, tool))
     }
 
-    fn call(self: &Arc<Self>, params: &str, reply: Reply) {
+    fn call(self: &Arc<Self>, params: &str, reply: Reply<m::ToolCall>) {
         let mut state = lock(&self.state);
         let (call, session, tool) = match self.admit(&state, params) {
             Ok(admitted) => admitted,
             Err(refusal) => return reply.fail(&refusal),
         };
-        let (tools, id) = (self.clone(), (call.session_id, call.tool_call_id));
+        let tools = self.clone();
+        let id = CallId { session_id: call.session_id, tool_call_id: call.tool_call_id };
         let known = state.calls.get(&id);
         if !matches!(known, Some(Known::Running(_)))
             && state.calls.running().len() + state.resends >= MAX_CALLS
@@ -176,8 +199,8 @@ impl Tools {
             Some(Known::Finished(result)) => {
                 let gone = || {
                     calls::failed(
-                        &id.0,
-                        &id.1,
+                        &id.session_id,
+                        &id.tool_call_id,
                         "the call has run, and its result is no longer kept",
                     )
                 };
@@ -191,8 +214,9 @@ impl Tools {
             None => {
                 let deadline = allowed(call.deadline_ms).map(|time| Instant::now() + time);
                 let context = ToolContext::new(
-                    (self.client.clone(), session.assignment()),
-                    id.1.clone(),
+                    self.client.clone(),
+                    session.assignment(),
+                    id.tool_call_id.clone(),
                     deadline,
                     on_stop.clone(),
                 );
@@ -201,13 +225,18 @@ impl Tools {
                 let work = tool(call.input.map_or("{}", RawValue::get), context.clone());
                 tokio::spawn(async move {
                     let result = Arc::new(
-                        calls::run(work, (&session, &context), &on_stop, tools.cancel_grace).await,
+                        calls::run(work, &session, &context, &on_stop, tools.cancel_grace).await,
                     );
                     drop(is_handling);
                     let (result, bytes) = match session.has_lost_its_lease() {
-                        true => {
-                            (calls::failed(&id.0, &id.1, "the call was stopped with its lease"), 0)
-                        }
+                        true => (
+                            calls::failed(
+                                &id.session_id,
+                                &id.tool_call_id,
+                                "the call was stopped with its lease",
+                            ),
+                            0,
+                        ),
                         false => calls::deliver(&tools.client, &session, result).await,
                     };
                     lock(&tools.state).calls.finish(&id, result, bytes);

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::{Error, ErrorKind, Result};
+
 use super::assigned::Hooks;
 use super::calls::Tool;
 use super::handler::{ToolError, ToolHandler, ToolSessionHooks};
 use super::service::Tools;
-use crate::error::{Error, ErrorKind, Result};
 use crate::executor::handle::ClientHandle;
 use crate::protocol::cases::Case;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     Capabilities, FilesCapability, ShellCapability, ToolCallParams, ToolName,
 };
-use crate::rpc::Router;
 
 const DEFAULT_MAX_SESSIONS: usize = 16;
 
@@ -48,26 +48,24 @@ impl Toolbox {
         self.max_sessions = Some(count);
     }
 
-    /// With no tool it adds no route, since a program may serve those methods itself.
-    pub(crate) fn open<C: 'static>(
+    /// `None` if no tool is served.
+    pub(crate) fn open(
         self,
         client: &ClientHandle,
-        router: &mut Router<C>,
         cancel_grace: Duration,
-    ) -> Result<Arc<Tools>> {
-        let has_tools = !self.tools.is_empty();
-        if !has_tools && (self.hooks.is_some() || self.max_sessions.is_some()) {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                "tool sessions are set up, and no tool is served",
-            ));
+    ) -> Result<Option<Arc<Tools>>> {
+        if self.tools.is_empty() {
+            if self.hooks.is_some() || self.max_sessions.is_some() {
+                return Err(Error::new(
+                    ErrorKind::Invalid,
+                    "tool sessions are set up, and no tool is served",
+                ));
+            }
+            return Ok(None);
         }
         client.update_capabilities(|all| self.tools.keys().copied().fold(all, declare));
         let max_sessions = self.max_sessions.unwrap_or(DEFAULT_MAX_SESSIONS);
-        let tools =
-            Tools::new(client.clone(), (self.tools, self.hooks), max_sessions, cancel_grace);
-        has_tools.then(|| tools.add_routes(router));
-        Ok(tools)
+        Ok(Some(Tools::new(client.clone(), self.tools, self.hooks, max_sessions, cancel_grace)))
     }
 }
 

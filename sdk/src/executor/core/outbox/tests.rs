@@ -6,7 +6,7 @@ use super::*;
 use crate::protocol::types::SessionEventParams;
 
 fn event(serial: i64, turn: usize, text: &str) -> Event {
-    Event::new(serial * 2, 0, turn.to_string().into(), (format!("e{serial}"), to_json(&text)))
+    Event::new(serial * 2, 0, turn.to_string().into(), NewEvent::new(format!("e{serial}"), &text))
 }
 
 fn outbox_of(count: i64) -> Outbox {
@@ -50,11 +50,11 @@ fn an_ack_beyond_what_was_sent_renumbers_and_loses_nothing() {
 #[test]
 fn the_borrowed_params_are_the_generated_ones() {
     let (mut outbox, body) = (Outbox::default(), serde_json::json!({"type": "session.error"}));
-    outbox.push(Event::new(2, 0, "t".into(), ("e".into(), to_json(&body))));
+    outbox.push(Event::new(2, 0, "t".into(), NewEvent::new("e".into(), &body)));
     let (ticket, event) = outbox.next(1, |_| true).unwrap();
     let generated = SessionEventParams::new(serde_json::from_value(body).unwrap(), "s\"\n");
     let generated = generated.with_turn_id("t").with_event_id("e").with_idempotency_key("e");
-    let borrowed = crate::json::written(&event.params("s\"\n", ticket));
+    let borrowed = serde_json::json!(event.params("s\"\n", ticket));
     assert_eq!(borrowed, serde_json::json!(generated.with_sequence(1)));
 }
 

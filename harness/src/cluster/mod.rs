@@ -1,0 +1,17 @@
+//! The executors of a harness, in this process and in others: their connections, their leases, and
+//! calls to them.
+
+#[cfg(feature = "tools")]
+pub(super) mod assignments;
+pub(super) mod connection;
+
+pub(super) mod fleet;
+pub(super) mod leases;
+pub(super) mod members;
+pub(super) mod messages;
+pub(super) mod placement;
+pub(super) mod presence;
+mod recorded;
+pub(super) mod redelivery;
+pub(super) mod relay;
+pub(super) mod remote;

@@ -1,0 +1,23 @@
+//! The harness's account of one session, with no I/O and no clock. A step changes the ledger and
+//! drafts entries, and the two are then committed together.
+
+mod answers;
+pub(super) mod attempts;
+pub(super) mod calls;
+pub(super) mod conversation;
+pub(super) mod digest;
+pub(super) mod draft;
+pub(super) mod entry;
+pub(super) mod history;
+mod inputs;
+mod numbering;
+pub(super) mod owner;
+pub(super) mod reports;
+pub(super) mod state;
+pub(super) mod times;
+pub(super) mod turns;
+mod upgrade;
+pub(super) mod waits;
+
+#[cfg(test)]
+mod tests;

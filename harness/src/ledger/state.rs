@@ -1,0 +1,383 @@
+//! The ledger itself, and the changes that concern several of its parts.
+
+use std::sync::Arc;
+
+use bma_executor_protocol::types::{
+    InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
+};
+use bma_executor_rpc::json::Unknown;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::conversation::{Conversation, Stage};
+use super::draft::{Draft, input_key};
+use super::entry::{Record, StartedTurn, StoredEvent};
+use super::numbering::Numbering;
+use super::owner::{Caller, FormerOwners, Owner};
+use super::times::Times;
+use super::turns::{Doubt, OpenTurns};
+use super::upgrade;
+use super::waits::Waits;
+
+const CAME_BACK_WITHOUT: &str = "the executor came back without the session";
+pub(super) const INPUT_IN_DOUBT: &str = "it is unknown whether the agent took a message";
+
+/// The version of a ledger's stored form.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Format(u32);
+
+impl Default for Format {
+    fn default() -> Self {
+        Self(2)
+    }
+}
+
+/// A session's stored state. Part of every store's format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ledger {
+    format: Format,
+    /// The length of the log.
+    next_position: u64,
+    numbering: Numbering,
+    /// `None` until a turn has been sent.
+    owner: Option<Owner>,
+    #[serde(default, skip_serializing_if = "FormerOwners::is_empty")]
+    former_owners: FormerOwners,
+    conversation: Conversation,
+    #[serde(default, skip_serializing_if = "OpenTurns::is_empty")]
+    turns: OpenTurns,
+    #[serde(default, skip_serializing_if = "Waits::is_empty")]
+    waits: Waits,
+    #[serde(flatten)]
+    times: Times,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+impl Ledger {
+    pub(crate) fn parse(state: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: Format,
+        }
+
+        let ledger = match serde_json::from_str(state) {
+            Ok(Header { format: Format(1) }) => {
+                upgrade::from_format_1(state).and_then(serde_json::from_value).ok()
+            }
+            Ok(Header { format }) if format == Format::default() => {
+                serde_json::from_str(state).ok()
+            }
+            _ => None,
+        };
+        ledger.ok_or_else(|| {
+            Error::new(ErrorKind::Storage, "a session's state is damaged, or too new")
+        })
+    }
+
+    pub(crate) fn next_position(&self) -> u64 {
+        self.next_position
+    }
+
+    pub(crate) fn take_in(&mut self, draft: &Draft<'_>) {
+        self.next_position = draft.next_position();
+    }
+
+    pub(crate) fn times(&self) -> Times {
+        self.times
+    }
+
+    /// Ends a step that changed `earlier`, or made the session. Gives the time if it has moved.
+    pub(crate) fn note_activity(&mut self, earlier: Option<&Self>, now: u64) -> Option<u64> {
+        self.times = match earlier {
+            None => Times::beginning(now),
+            Some(earlier) if earlier.next_position == self.next_position => return None,
+            Some(earlier) => {
+                let is_within_a_turn = self.turns == earlier.turns
+                    && self.waits == earlier.waits
+                    && self.conversation == earlier.conversation;
+                if is_within_a_turn {
+                    self.times.after_routine_entries(now)?
+                } else {
+                    self.times.after_entries(now)?
+                }
+            }
+        };
+        Some(self.times.active_at())
+    }
+
+    pub(crate) fn numbering(&self) -> Numbering {
+        self.numbering
+    }
+
+    pub(crate) fn numbering_mut(&mut self) -> &mut Numbering {
+        &mut self.numbering
+    }
+
+    pub(crate) fn conversation(&self) -> &Conversation {
+        &self.conversation
+    }
+
+    pub(crate) fn conversation_mut(&mut self) -> &mut Conversation {
+        &mut self.conversation
+    }
+
+    pub(crate) fn turns(&self) -> &OpenTurns {
+        &self.turns
+    }
+
+    pub(crate) fn turns_mut(&mut self) -> &mut OpenTurns {
+        &mut self.turns
+    }
+
+    pub(crate) fn waits(&self) -> &Waits {
+        &self.waits
+    }
+
+    pub(crate) fn waits_mut(&mut self) -> &mut Waits {
+        &mut self.waits
+    }
+
+    pub(crate) fn former_owners(&self) -> &FormerOwners {
+        &self.former_owners
+    }
+
+    pub(crate) fn former_owners_mut(&mut self) -> &mut FormerOwners {
+        &mut self.former_owners
+    }
+
+    pub(crate) fn owner_mut(&mut self) -> Option<&mut Owner> {
+        self.owner.as_mut()
+    }
+
+    /// The owner's id.
+    pub(crate) fn owner(&self) -> Option<&Arc<str>> {
+        self.owner.as_ref().map(Owner::id)
+    }
+
+    pub(crate) fn is_owner_on_trial(&self) -> bool {
+        self.owner.as_ref().is_some_and(Owner::is_on_trial)
+    }
+
+    /// The owner, while an open turn keeps the session from moving.
+    pub(crate) fn holder(&self) -> Option<&Arc<str>> {
+        self.owner().filter(|_| self.turns.hold_the_session())
+    }
+
+    /// Whether an answer or an input may not have reached the agent.
+    pub(crate) fn owes_the_agent(&self) -> bool {
+        self.waits.undelivered_answers().next().is_some()
+            || self.turns.inputs_in_doubt(&[]).next().is_some()
+    }
+
+    /// Whether this executor owns the session, and has had no later connection than that.
+    fn is_latest_connection(&self, executor_id: &str, generation: u64) -> bool {
+        self.owner
+            .as_ref()
+            .is_some_and(|owner| **owner.id() == *executor_id && owner.generation() <= generation)
+    }
+
+    /// Whether a delta of this turn, on this connection, is a preview of what is yet to be stored.
+    pub(crate) fn expects_delta(&self, caller: Caller<'_>, turn_id: &str) -> bool {
+        self.is_latest_connection(caller.executor_id, caller.generation)
+            && self.turns.is_open(turn_id)
+    }
+
+    /// Checks that the caller owns the session, and takes note of a new connection of its.
+    pub(crate) fn attach(&mut self, caller: Caller<'_>, draft: &mut Draft<'_>) -> Result<()> {
+        let Some(owner) = &mut self.owner else {
+            return Err(Error::refused(Code::SESSION_NOT_ACTIVE, "no such session"));
+        };
+        if owner.id() != caller.executor_id {
+            return Err(Error::refused(Code::FORBIDDEN, "the session belongs to another executor"));
+        } else if caller.generation < owner.generation() {
+            return Err(Error::new(ErrorKind::Offline, "the executor has a newer connection"));
+        } else if caller.generation == owner.generation() {
+            return Ok(());
+        }
+        // What is in doubt may be sent again only to a process that would remember it.
+        let is_same_process = owner.process() == caller.process;
+        owner.note_connection(caller);
+        self.turns.note_lost_connection();
+        if !caller.listed_session {
+            if is_same_process {
+                let lease = u64::try_from(caller.lease.as_micros()).unwrap_or(u64::MAX);
+                self.turns.lapse_starts_after(draft.now().saturating_sub(lease));
+            }
+            self.fail_turns(CAME_BACK_WITHOUT, draft);
+            self.numbering.begin_epoch(draft.next_position());
+        } else if !is_same_process && self.turns.inputs_in_doubt(&[]).next().is_some() {
+            self.abandon(INPUT_IN_DOUBT, draft);
+        }
+        Ok(())
+    }
+
+    /// Gives a session that no turn holds to another executor.
+    pub(crate) fn hand_over(&mut self, to: Caller<'_>, draft: &mut Draft<'_>) {
+        self.former_owners.remove(to.executor_id);
+        if let Some(last) = self.owner.replace(Owner::new(to)) {
+            let has_refused = last.is_on_trial() && self.turns.is_empty();
+            if !has_refused {
+                self.former_owners.add(last);
+            }
+        }
+        self.turns = OpenTurns::default();
+        if let Stage::Closing { reason, .. } = self.conversation.stage().clone() {
+            self.close(&reason, draft);
+        }
+        self.numbering.begin_epoch(draft.next_position());
+    }
+
+    /// Ends what an executor left open, unless it has been back since `generation`.
+    pub(crate) fn expire(&mut self, executor_id: &str, generation: u64, draft: &mut Draft<'_>) {
+        if self.is_latest_connection(executor_id, generation) {
+            self.abandon("the executor is gone", draft);
+        }
+    }
+
+    /// Fails every open turn, though its executor may go on with it.
+    pub(crate) fn abandon(&mut self, why: &str, draft: &mut Draft<'_>) {
+        self.turns.note_lost_connection();
+        if let Some(latest) = self.fail_turns(why, draft) {
+            self.set_abandoned_turn(Some(latest));
+        }
+    }
+
+    pub(crate) fn abandoned_turn(&self) -> Option<&Arc<str>> {
+        self.owner.as_ref()?.abandoned_turn()
+    }
+
+    pub(crate) fn is_abandoned(&self, turn_id: &str) -> bool {
+        self.abandoned_turn().is_some_and(|id| **id == *turn_id)
+    }
+
+    fn set_abandoned_turn(&mut self, turn_id: Option<Arc<str>>) {
+        if let Some(owner) = &mut self.owner {
+            owner.set_abandoned_turn(turn_id);
+        }
+    }
+
+    /// The turns that have ended in the log, and may still be running on this executor.
+    pub(crate) fn abandoned_on(&self, executor_id: &Arc<str>) -> Vec<Arc<str>> {
+        let as_owner = self.abandoned_turn().filter(|_| self.owner() == Some(executor_id));
+        self.former_owners.abandoned_on(executor_id).chain(as_owner).cloned().collect()
+    }
+
+    /// An event of a turn that has ended in the log tells whether the turn still runs.
+    pub(crate) fn note_late_event(&mut self, stored: &StoredEvent) {
+        if stored.is_idle() {
+            if self.is_abandoned(&stored.turn_id) {
+                self.set_abandoned_turn(None);
+            }
+        } else if self.turns.running().next().is_none() {
+            self.set_abandoned_turn(Some(stored.turn_id.as_str().into()));
+        }
+    }
+
+    /// Whether the turn is none of this log's, as one of a deleted session under the same id.
+    pub(crate) fn is_foreign_turn(&self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
+        self.conversation.recent_turn_keys(turn_id).all(|key| draft.position_of(key).is_none())
+    }
+
+    /// Whether the owner surely remembers the turn that started at this position.
+    pub(crate) fn is_remembered(&self, turn_id: &str, started_at: u64) -> bool {
+        let is_recent = self.numbering.is_remembered(started_at, self.next_position);
+        *self.conversation.stage() == Stage::Open && (is_recent || self.turns.is_open(turn_id))
+    }
+
+    /// Takes a turn as accepted, and says whether it is open.
+    pub(crate) fn confirm(&mut self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
+        let (Some(held), Some(owner)) = (self.turns.start_of(turn_id).cloned(), &mut self.owner)
+        else {
+            return self.turns.is_open(turn_id);
+        };
+        owner.note_accepted_turn();
+        if self.conversation.stage().is_over() {
+            self.conversation.set_stage(Stage::Open);
+        }
+        let key = self.conversation.turn_key(turn_id);
+        if draft.knows(&key) {
+            self.turns.remove(turn_id);
+            return false;
+        }
+        self.turns.mark_running(turn_id);
+        let started =
+            StartedTurn { turn_id: turn_id.to_owned(), executor_id: owner.id().to_string() };
+        draft.append(Record::TurnStarted(started.into()), Some(key));
+        let input = draft.whole_input(&held);
+        draft.append(Record::Input(input), Some(input_key(&held.input().input_id)));
+        true
+    }
+
+    /// As [`Self::confirm`], on the executor's answer to a start that was sent to `to`.
+    pub(crate) fn accept(
+        &mut self,
+        to: Caller<'_>,
+        turn_id: &str,
+        session_ref: Option<&str>,
+        draft: &mut Draft<'_>,
+    ) {
+        let was_starting = self.turns.start_of(turn_id).is_some();
+        // A slow store can let the executor's return overtake its acceptance.
+        let is_lost = self
+            .owner
+            .as_ref()
+            .is_some_and(|owner| owner.has_lost_the_session_since(to.generation));
+        if self.confirm(turn_id, draft) && was_starting && is_lost {
+            self.fail_turn(turn_id, CAME_BACK_WITHOUT, draft);
+        }
+        if !self.conversation.stage().is_over() {
+            self.conversation.set_session_ref(session_ref);
+        }
+    }
+
+    /// All but the idle event, which comes last.
+    pub(crate) fn end_turn(&mut self, turn_id: &str, draft: &mut Draft<'_>) {
+        self.turns.remove(turn_id);
+        for id in self.waits.end_all_of(turn_id) {
+            draft.cancel_interaction(&id, InteractionCancelReason::TurnCanceled);
+        }
+    }
+
+    fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
+        // The agent may have acted on these, and once they are in the log they never run again.
+        for held in self.turns.inputs_in_doubt(&[]).filter(|held| held.input().turn_id == turn_id) {
+            let input = draft.whole_input(held);
+            draft.append_once(Record::Input(input), input_key(&held.input().input_id));
+        }
+        self.end_turn(turn_id, draft);
+        for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, why) {
+            draft.append(Record::Event(event.into()), None);
+        }
+    }
+
+    /// Fails the running turns, and those whose start may have run. Gives the latest.
+    fn fail_turns(&mut self, why: &str, draft: &mut Draft<'_>) -> Option<Arc<str>> {
+        let running: Vec<_> = self.turns.running().cloned().collect();
+        let in_doubt = self.turns.starting(Doubt::AnswerLost);
+        for turn_id in running.iter().chain(&in_doubt) {
+            if self.confirm(turn_id, draft) {
+                self.fail_turn(turn_id, why, draft);
+            }
+        }
+        if !in_doubt.is_empty() {
+            // If one never arrived, the executor would run a repeat of it.
+            self.numbering.forget_turns_before(draft.next_position());
+        }
+        in_doubt.last().or(running.last()).cloned()
+    }
+
+    /// Ends the conversation, whether the application or the executor has brought that about.
+    pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
+        self.fail_turns("the session was closed", draft);
+        self.turns.drop_lapsed();
+        self.set_abandoned_turn(None);
+        self.numbering.begin_epoch(draft.next_position());
+        if self.conversation.stage().is_closing() {
+            self.former_owners.clear_ids();
+        }
+        let ended = SessionEndedParams::new(reason, draft.session_id());
+        draft.append(Record::SessionClosed(ended.into()), None);
+        self.conversation.end(draft.next_position());
+    }
+}

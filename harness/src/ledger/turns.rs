@@ -1,0 +1,328 @@
+//! A session's open turns, and what was sent to them and is not yet in the log. Part of every
+//! store's format.
+
+use std::sync::Arc;
+
+use bma_executor_protocol::types::{TurnInputParams, TurnStartParams};
+use bma_executor_rpc::json::{Unknown, to_json};
+use bma_executor_rpc::{Error, ErrorExt, Result};
+use serde::{Deserialize, Serialize};
+
+use super::attempts::Attempts;
+use super::digest::{SettingsDigest, digest};
+
+const MAX_OPEN_TURNS: usize = 64;
+const MAX_HELD_INPUTS: usize = 256;
+
+/// More than one while a turn starts before the last one's idle event has arrived.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OpenTurns(Vec<OpenTurn>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct OpenTurn {
+    id: Arc<str>,
+    /// Set until the executor is known to have accepted the turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    start: Option<Start>,
+    #[serde(default, skip_serializing_if = "SettingsDigest::is_empty")]
+    settings: SettingsDigest,
+    /// The later inputs that were sent and have no answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inputs: Vec<Steering>,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Start {
+    #[serde(flatten)]
+    held: HeldInput,
+    /// The first attempt to send it.
+    #[serde(default)]
+    attempt: Arc<str>,
+    /// In microseconds since 1970.
+    #[serde(default)]
+    sent_at: u64,
+    #[serde(rename = "standing")]
+    doubt: Doubt,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Steering {
+    #[serde(flatten)]
+    held: HeldInput,
+    attempts: Attempts,
+}
+
+/// An input that is logged once it may have been taken.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HeldInput {
+    input: Arc<TurnInputParams>,
+    /// Whether its blocks are in a record of their own, and not here.
+    #[serde(default)]
+    is_parked: bool,
+    /// The name of that record, unless it is the turn's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    parking_name: Option<Arc<str>>,
+}
+
+/// How far a start is from being known as accepted or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Doubt {
+    #[serde(rename = "sent")]
+    AwaitsAnswer,
+    #[serde(rename = "in_doubt")]
+    AnswerLost,
+    /// The process that it was sent to has come back without the session, so it never arrived. It
+    /// holds the session no longer.
+    #[serde(rename = "lapsed")]
+    Lapsed,
+}
+
+impl HeldInput {
+    /// Without its blocks, if it is parked.
+    pub(crate) fn input(&self) -> &Arc<TurnInputParams> {
+        &self.input
+    }
+
+    pub(crate) fn parked_as(&self) -> Option<Arc<str>> {
+        self.is_parked.then(|| self.name())
+    }
+
+    fn name(&self) -> Arc<str> {
+        self.parking_name.clone().unwrap_or_else(|| self.input.turn_id.as_str().into())
+    }
+}
+
+impl OpenTurn {
+    fn doubt(&self) -> Option<Doubt> {
+        self.start.as_ref().map(|start| start.doubt)
+    }
+}
+
+impl OpenTurns {
+    fn get(&self, turn_id: &str) -> Option<&OpenTurn> {
+        self.0.iter().find(|turn| *turn.id == *turn_id)
+    }
+
+    fn get_mut(&mut self, turn_id: &str) -> Option<&mut OpenTurn> {
+        self.0.iter_mut().find(|turn| *turn.id == *turn_id)
+    }
+
+    fn starts_mut(&mut self) -> impl Iterator<Item = &mut Start> {
+        self.0.iter_mut().filter_map(|turn| turn.start.as_mut())
+    }
+
+    fn steerings(&self) -> impl Iterator<Item = &Steering> {
+        self.0.iter().flat_map(|turn| &turn.inputs)
+    }
+
+    fn held(&self) -> impl Iterator<Item = &HeldInput> {
+        let starts = self.0.iter().filter_map(|turn| turn.start.as_ref()).map(|start| &start.held);
+        starts.chain(self.steerings().map(|steering| &steering.held))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.0.iter().map(|turn| &turn.id)
+    }
+
+    /// Those that are known to have been accepted, the oldest first.
+    pub(crate) fn running(&self) -> impl DoubleEndedIterator<Item = &Arc<str>> {
+        self.0.iter().filter(|turn| turn.start.is_none()).map(|turn| &turn.id)
+    }
+
+    /// Those whose start is in this much doubt.
+    pub(crate) fn starting(&self, doubt: Doubt) -> Vec<Arc<str>> {
+        self.0
+            .iter()
+            .filter(|turn| turn.doubt() == Some(doubt))
+            .map(|turn| turn.id.clone())
+            .collect()
+    }
+
+    pub(crate) fn is_open(&self, turn_id: &str) -> bool {
+        self.get(turn_id).is_some()
+    }
+
+    /// The opening input of a turn that was sent and is not known as accepted.
+    pub(crate) fn start_of(&self, turn_id: &str) -> Option<&HeldInput> {
+        Some(&self.get(turn_id)?.start.as_ref()?.held)
+    }
+
+    pub(crate) fn is_starting_with(&self, input_id: &str) -> bool {
+        let mut starts = self.0.iter().filter_map(|turn| turn.start.as_ref());
+        starts.any(|start| start.held.input.input_id == input_id)
+    }
+
+    pub(crate) fn hold_the_session(&self) -> bool {
+        self.0.iter().any(|turn| turn.doubt() != Some(Doubt::Lapsed))
+    }
+
+    /// Whether a message with the settings of `params` may run in this turn.
+    pub(crate) fn admits_settings(&self, turn_id: &str, params: &TurnStartParams) -> bool {
+        let settings = SettingsDigest::new(turn_id, params);
+        self.get(turn_id).is_none_or(|turn| settings.agrees_with(&turn.settings))
+    }
+
+    pub(crate) fn note_start(
+        &mut self,
+        params: &TurnStartParams,
+        attempt: &str,
+        now: u64,
+    ) -> Result<()> {
+        let TurnStartParams { input, input_id, session_id, turn_id, .. } = params;
+        if let Some(repeated) = self.get_mut(turn_id) {
+            if let Some(start) = repeated.start.as_mut().filter(|start| *start.attempt != *attempt)
+            {
+                if start.doubt == Doubt::Lapsed {
+                    start.sent_at = now;
+                }
+                start.doubt = Doubt::AnswerLost;
+            }
+            return Ok(());
+        }
+        if self.0.len() >= MAX_OPEN_TURNS {
+            self.drop_lapsed();
+        }
+        if self.0.len() >= MAX_OPEN_TURNS {
+            return Err(Error::busy("the session has too many open turns"));
+        }
+        let input = TurnInputParams::new(input.clone(), input_id, session_id, turn_id).into();
+        let start = Start {
+            held: HeldInput { input, is_parked: false, parking_name: None },
+            attempt: attempt.into(),
+            sent_at: now,
+
+            doubt: Doubt::AwaitsAnswer,
+            unknown: Unknown::new(),
+        };
+        self.0.push(OpenTurn {
+            id: turn_id.as_str().into(),
+            start: Some(start),
+            settings: SettingsDigest::new(turn_id, params),
+            inputs: Vec::new(),
+            unknown: Unknown::new(),
+        });
+        Ok(())
+    }
+
+    /// Makes it the newest of the running turns.
+    pub(crate) fn mark_running(&mut self, turn_id: &str) {
+        if let Some(at) = self.0.iter().position(|turn| *turn.id == *turn_id) {
+            let turn = self.0.remove(at);
+            self.0.push(OpenTurn { start: None, ..turn });
+        }
+    }
+
+    pub(crate) fn note_lost_answer(&mut self, turn_id: &str) {
+        if let Some(start) = self.get_mut(turn_id).and_then(|turn| turn.start.as_mut()) {
+            start.doubt = start.doubt.max(Doubt::AnswerLost);
+        }
+    }
+
+    pub(crate) fn note_lost_connection(&mut self) {
+        for start in self.starts_mut() {
+            start.doubt = start.doubt.max(Doubt::AnswerLost);
+        }
+    }
+
+    /// The executor would remember the starts that were sent after this time, and does not.
+    pub(crate) fn lapse_starts_after(&mut self, time: u64) {
+        for start in self.starts_mut().filter(|start| start.sent_at >= time) {
+            start.doubt = Doubt::Lapsed;
+        }
+    }
+
+    pub(crate) fn remove(&mut self, turn_id: &str) {
+        self.0.retain(|turn| *turn.id != *turn_id);
+    }
+
+    /// Removes a start that was refused for good.
+    pub(crate) fn drop_start(&mut self, turn_id: &str) {
+        self.0.retain(|turn| *turn.id != *turn_id || turn.start.is_none());
+    }
+
+    /// Removes a start, if there has been no attempt but this one.
+    pub(crate) fn drop_attempt(&mut self, turn_id: &str, attempt: &str) {
+        let start = self.get(turn_id).and_then(|turn| turn.start.as_ref());
+        if start
+            .is_some_and(|start| start.doubt == Doubt::AwaitsAnswer && *start.attempt == *attempt)
+        {
+            self.remove(turn_id);
+        }
+    }
+
+    pub(crate) fn drop_lapsed(&mut self) {
+        self.0.retain(|turn| turn.doubt() != Some(Doubt::Lapsed));
+    }
+
+    pub(crate) fn hold_input(&mut self, input: &TurnInputParams, attempt: &str) -> Result<()> {
+        let Some(turn) = self.get_mut(&input.turn_id) else { return Ok(()) };
+        if turn.inputs.len() >= MAX_HELD_INPUTS {
+            return Err(Error::busy("the turn has too many unanswered inputs"));
+        }
+        let parking_name = Some(digest(&input.turn_id, &input.input_id).into());
+        turn.inputs.push(Steering {
+            held: HeldInput { input: input.clone().into(), is_parked: false, parking_name },
+            attempts: Attempts::new(attempt, to_json(input).len()),
+        });
+        Ok(())
+    }
+
+    pub(crate) fn release_input(&mut self, input_id: &str) {
+        for turn in &mut self.0 {
+            turn.inputs.retain(|steering| steering.held.input.input_id != input_id);
+        }
+    }
+
+    /// The turn that this input was sent to, while that is unanswered.
+    pub(crate) fn turn_holding(&self, input_id: &str) -> Option<&str> {
+        let mut inputs = self.steerings().map(|steering| &steering.held.input);
+        Some(&inputs.find(|input| input.input_id == input_id)?.turn_id)
+    }
+
+    pub(crate) fn attempts_of(&mut self, input_id: &str) -> Option<&mut Attempts> {
+        let mut steerings = self.0.iter_mut().flat_map(|turn| &mut turn.inputs);
+        Some(&mut steerings.find(|steering| steering.held.input.input_id == input_id)?.attempts)
+    }
+
+    /// The later inputs whose first attempt is not among those `in_flight`, and so has lost its answer.
+    pub(crate) fn inputs_in_doubt(
+        &self,
+        in_flight: &[Arc<str>],
+    ) -> impl Iterator<Item = &HeldInput> {
+        let in_doubt =
+            self.steerings().filter(|steering| !steering.attempts.is_first_among(in_flight));
+        in_doubt.map(|steering| &steering.held)
+    }
+
+    /// The names under which inputs are parked.
+    pub(crate) fn parked(&self) -> impl Iterator<Item = Arc<str>> {
+        self.held().filter_map(HeldInput::parked_as)
+    }
+
+    /// Takes out the inputs that `earlier` held too, each with its name. They are to be parked, since
+    /// they would else be written again with every step.
+    pub(crate) fn park_inputs(&mut self, earlier: &Self) -> Vec<(Arc<str>, Arc<TurnInputParams>)> {
+        let lingering: Vec<_> = earlier.held().map(HeldInput::name).collect();
+        let mut parked = Vec::new();
+        for turn in &mut self.0 {
+            let start = turn.start.iter_mut().map(|start| &mut start.held);
+            for held in start.chain(turn.inputs.iter_mut().map(|steering| &mut steering.held)) {
+                if !held.is_parked && lingering.contains(&held.name()) {
+                    let TurnInputParams { input_id, session_id, turn_id, .. } = &*held.input;
+                    let stub = TurnInputParams::new(Vec::new(), input_id, session_id, turn_id);
+                    held.is_parked = true;
+                    parked.push((held.name(), std::mem::replace(&mut held.input, stub.into())));
+                }
+            }
+        }
+        parked
+    }
+}

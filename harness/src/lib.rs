@@ -1,0 +1,33 @@
+//! The end that hosts agents: a [`Harness`] takes connections from each [`Executor`], and keeps
+//! one ordered log for each [`Session`]. Programs use it as `bma_executor_sdk::harness`.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod cluster;
+mod executor;
+mod host;
+mod ledger;
+mod log;
+mod platform;
+mod pool;
+mod serve;
+mod session;
+mod stats;
+pub mod store;
+mod tasks;
+#[cfg(feature = "tools")]
+mod tools;
+
+pub use self::executor::Executor;
+pub use self::host::{Harness, HarnessBuilder};
+pub use self::ledger::entry::{Entry, Record, StartedTurn, StoredEvent};
+pub use self::log::subscription::{Subscription, Update};
+pub use self::platform::AgentPlatform;
+pub use self::pool::Pool;
+pub use self::serve::gate::{Authenticator, Identity};
+pub use self::session::catalog::{SessionInfo, SessionPage};
+pub use self::session::handle::{Pending, Session};
+pub use self::session::message::{Sent, UserMessage};
+pub use self::stats::Stats;
+#[cfg(feature = "tools")]
+pub use self::tools::{call::RunningTool, call::ToolRequest, session::ToolSession};

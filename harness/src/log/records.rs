@@ -1,0 +1,126 @@
+//! A session's records in the store: its state, its log, its parked inputs, and their removal.
+
+use std::sync::Arc;
+
+use bma_executor_protocol::types::TurnInputParams;
+use bma_executor_rpc::Result;
+use bma_executor_rpc::json::to_json;
+use serde::{Deserialize, Serialize};
+
+use super::notices::NoticeQueue;
+use super::storage::{SESSION_PREFIX, Storage};
+use crate::ledger::draft::{Answer, Question};
+use crate::ledger::state::Ledger;
+use crate::store::{Commit, Committed};
+
+/// Where a tombstone stands in the store's list, so that a sweep finds what a crash has left.
+pub(crate) const DELETED_AT: u64 = 0;
+
+/// The state of a session whose log is being erased. No release takes it for a ledger.
+#[derive(Serialize, Deserialize)]
+struct Tombstone {
+    deleted_with_parked: Vec<Arc<str>>,
+}
+
+pub(crate) struct Records {
+    store_id: Arc<str>,
+    storage: Storage,
+}
+
+impl Records {
+    pub(crate) fn new(session_id: &str, storage: Storage) -> Self {
+        Self { store_id: [SESSION_PREFIX, session_id].concat().into(), storage }
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.store_id[SESSION_PREFIX.len()..]
+    }
+
+    fn parking_id(&self, name: &str) -> String {
+        format!("input:{}:{}:{name}", self.id().len(), self.id())
+    }
+
+    pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Arc<str>>> {
+        self.storage.ask(|store| store.read(&self.store_id, from, limit)).await
+    }
+
+    pub(crate) async fn find(&self, key: &str) -> Result<Option<u64>> {
+        self.storage.ask(|store| store.find(&self.store_id, key)).await
+    }
+
+    /// The ledger with its version, if there is such a session. Whoever meets a tombstone helps to
+    /// erase what is under it, so the id is free when this returns.
+    pub(crate) async fn load(&self, on_tombstone: impl FnOnce()) -> Result<Option<(u64, Ledger)>> {
+        let stored = self.storage.ask(|store| store.load(&self.store_id)).await?;
+        let Some(stored) = stored else { return Ok(None) };
+        let unreadable = match Ledger::parse(&stored.state) {
+            Ok(ledger) => return Ok(Some((stored.version, ledger))),
+            Err(error) => error,
+        };
+        let tombstone: Tombstone = serde_json::from_str(&stored.state).map_err(|_| unreadable)?;
+        on_tombstone();
+        for name in &tombstone.deleted_with_parked {
+            self.unpark(name).await?;
+        }
+        self.storage.erase(&self.store_id, stored.version).await.map(|()| None)
+    }
+
+    /// A commit of `state`, to be filled in.
+    pub(crate) fn step(&self, version: u64, state: String) -> Commit {
+        self.storage.step(self.store_id.clone(), version, state)
+    }
+
+    /// Says whether it was the next.
+    pub(crate) async fn commit(&self, commit: Commit) -> Result<bool> {
+        Ok(self.storage.ask(|store| store.commit(commit)).await? == Committed::Done)
+    }
+
+    pub(crate) fn count_event(&self) {
+        self.storage.events_stored().add_one();
+    }
+
+    /// Puts a tombstone in the ledger's place, and says whether `version` still held.
+    pub(crate) async fn bury(&self, version: u64, ledger: &Ledger) -> Result<bool> {
+        let tombstone = Tombstone { deleted_with_parked: ledger.turns().parked().collect() };
+        self.commit(Commit {
+            active_at: Some(DELETED_AT),
+            ..self.step(version, to_json(&tombstone))
+        })
+        .await
+    }
+
+    pub(crate) async fn park(&self, name: &str, input: &TurnInputParams) -> Result<()> {
+        self.storage.overwrite(&self.parking_id(name), to_json(input)).await
+    }
+
+    pub(crate) async fn unpark(&self, name: &str) -> Result<()> {
+        self.storage.clear(&self.parking_id(name)).await
+    }
+
+    pub(crate) async fn look_up(
+        &self,
+        questions: Vec<Question>,
+        answers: &mut Vec<Answer>,
+    ) -> Result<()> {
+        for question in questions {
+            answers.push(match question {
+                Question::PositionOfKey(key) => {
+                    let position = self.find(&key).await?;
+                    Answer::Position(key, position)
+                }
+                Question::OwedClose(executor_id) => Answer::OwedClose(
+                    NoticeQueue::of(&self.storage, &executor_id).find(self.id()).await?,
+                ),
+                Question::ParkedInput(name) => {
+                    let id = self.parking_id(&name);
+                    let parked = self.storage.ask(|store| store.load(&id)).await?;
+                    Answer::ParkedInput(
+                        name,
+                        parked.and_then(|it| serde_json::from_str(&it.state).ok()),
+                    )
+                }
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! What an application gives a harness: its store and its hooks.
+
+use bma_executor_protocol::methods::{Method, ModelTokenRefresh};
+use bma_executor_protocol::stubs::Refusal;
+use bma_executor_protocol::types::{
+    InteractionCancelParams, InteractionRequestParams, ModelTokenRefreshParams,
+    ModelTokenRefreshResult, SessionEventDeltaParams,
+};
+use bma_executor_rpc::Result;
+use futures_util::future::BoxFuture;
+
+use super::executor::Executor;
+use super::ledger::entry::{Entry, Record};
+use super::log::session_log::Observer;
+use super::store::{self, Store};
+
+/// The application behind a harness. Each built-in store is one, with no hooks.
+///
+/// The plain `fn` hooks are told what has happened in this process, in each session's order. They
+/// must not block: spawn a task for anything slow. A crash can fall between a commit and its hook,
+/// so what must see every entry should [subscribe](super::Session::subscribe).
+pub trait AgentPlatform: Send + Sync + 'static {
+    /// Where the sessions are kept.
+    type Store: Store;
+
+    /// The store, which is the same at every call.
+    fn store(&self) -> &Self::Store;
+
+    /// An executor has registered, for the first time or again.
+    fn registered(&self, executor: &Executor) {
+        let _ = executor;
+    }
+
+    /// An entry is in a session's log: an event, an input, an interaction or its end.
+    fn stored(&self, session_id: &str, entry: &Entry) {
+        let _ = (session_id, entry);
+    }
+
+    /// A session's executor has sent a preview of a coming event.
+    fn delta(&self, delta: &SessionEventDeltaParams) {
+        let _ = delta;
+    }
+
+    /// An approval or a question waits for the user.
+    fn interaction_opened(&self, request: &InteractionRequestParams) {
+        let _ = request;
+    }
+
+    /// An approval or a question has gone without an answer.
+    fn interaction_canceled(&self, cancel: &InteractionCancelParams) {
+        let _ = cancel;
+    }
+
+    /// Issues a model token for a turn that is open, and is `executor_id`'s own.
+    ///
+    /// # Errors
+    /// One made from a `JsonRpcError` reaches the executor with its code. The default is "method
+    /// not found".
+    fn issue_model_token(
+        &self,
+        executor_id: &str,
+        params: &ModelTokenRefreshParams,
+    ) -> impl Future<Output = Result<ModelTokenRefreshResult>> + Send {
+        let _ = (executor_id, params);
+        async { Err(Refusal::unserved_by_harness(ModelTokenRefresh::NAME).into()) }
+    }
+}
+
+macro_rules! platform_without_hooks {
+    ($store:ty) => {
+        impl AgentPlatform for $store {
+            type Store = Self;
+
+            fn store(&self) -> &Self {
+                self
+            }
+        }
+    };
+}
+
+platform_without_hooks!(store::MemoryStore);
+#[cfg(feature = "postgres")]
+platform_without_hooks!(store::PostgresStore);
+#[cfg(feature = "sqlite")]
+platform_without_hooks!(store::SqliteStore);
+
+/// A platform's hooks as a trait object.
+pub(crate) trait Hooks: Observer {
+    fn registered(&self, executor: &Executor);
+    fn model_token<'a>(
+        &'a self,
+        executor_id: &'a str,
+        params: &'a ModelTokenRefreshParams,
+    ) -> BoxFuture<'a, Result<ModelTokenRefreshResult>>;
+}
+
+/// What a hook that panics was told of has happened all the same.
+fn tell(hook: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook));
+}
+
+impl<P: AgentPlatform> Observer for P {
+    fn stored(&self, session_id: &str, entry: &Entry) {
+        tell(|| {
+            AgentPlatform::stored(self, session_id, entry);
+            match &entry.record {
+                Record::Interaction(request) => self.interaction_opened(request),
+                Record::InteractionCanceled(cancel) => self.interaction_canceled(cancel),
+                _ => {}
+            }
+        });
+    }
+
+    fn delta(&self, delta: &SessionEventDeltaParams) {
+        tell(|| AgentPlatform::delta(self, delta));
+    }
+}
+
+impl<P: AgentPlatform> Hooks for P {
+    fn registered(&self, executor: &Executor) {
+        tell(|| AgentPlatform::registered(self, executor));
+    }
+
+    fn model_token<'a>(
+        &'a self,
+        executor_id: &'a str,
+        params: &'a ModelTokenRefreshParams,
+    ) -> BoxFuture<'a, Result<ModelTokenRefreshResult>> {
+        Box::pin(self.issue_model_token(executor_id, params))
+    }
+}

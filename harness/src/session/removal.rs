@@ -1,0 +1,119 @@
+//! Abandoning a turn and deleting a session, and telling the executors that are concerned.
+
+use std::sync::Arc;
+
+use bma_executor_protocol::methods::{SessionClose, TurnCancel};
+use bma_executor_protocol::types::{
+    JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams,
+};
+use bma_executor_rpc::{Error, ErrorExt, Result};
+
+use crate::cluster::members::Members;
+use crate::cluster::messages::CallMode;
+use crate::cluster::remote::Remote;
+use crate::ledger::calls::require_no_open_turn;
+use crate::ledger::conversation::Stage;
+use crate::ledger::state::Ledger;
+use crate::log::history;
+use crate::log::notices::WITHDRAWN;
+use crate::store::StoreError;
+
+const DELETED: &str = "deleted";
+
+pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<bool> {
+    let logs = members.logs();
+    let holder = logs.change(session_id, |ledger, _| ledger.holder().cloned()).await?;
+    let Some(holder) = holder else { return Ok(false) };
+    // First, since a link that looks alive may not carry the cancel.
+    Remote::new(members, &holder).leave_notice(session_id, WITHDRAWN).await?;
+    let abandoned = logs.change(session_id, |ledger, draft| {
+        let is_held = ledger.holder() == Some(&holder);
+        let turns: Vec<_> = ledger.turns().ids().filter(|_| is_held).cloned().collect();
+        is_held.then(|| ledger.abandon("the turn was abandoned", draft));
+        turns
+    });
+    let abandoned = abandoned.await?;
+    for turn_id in &abandoned {
+        let cancel = TurnCancelParams::new(session_id, &**turn_id).with_reason("abandoned");
+        Remote::new(members, &holder).tell::<TurnCancel>(&cancel);
+    }
+    Ok(!abandoned.is_empty())
+}
+
+pub(super) fn require_erase(members: &Members) -> Result<()> {
+    let can_erase = members.logs().storage().store().can_erase();
+    Ok(can_erase.then_some(()).ok_or_else(|| StoreError::unsupported("deleting sessions"))?)
+}
+
+/// With a `length`, only if the log has grown no longer.
+pub(super) async fn delete(
+    members: &Arc<Members>,
+    session_id: &str,
+    length: Option<u64>,
+) -> Result<bool> {
+    require_erase(members)?;
+    let is_meant = |ledger: &Ledger, added: u64| {
+        require_no_open_turn(ledger)
+            .map(|()| length.is_none_or(|it| ledger.next_position() <= it + added))
+    };
+    let ledger = members.logs().change(session_id, |ledger, _| ledger.clone()).await?;
+    let (true, Some(owner)) = (is_meant(&ledger, 0)?, ledger.owner()) else { return Ok(false) };
+
+    // Or the next turn under this id would go on with what an executor holds.
+    close_on_earlier_owners(members, session_id, &ledger, DELETED).await?;
+    if *ledger.conversation().stage() != Stage::Closed {
+        let owner = Remote::new(members, owner);
+        match owner
+            .call::<SessionClose>(&SessionCloseParams::new(DELETED, session_id), CallMode::Guarded)
+            .await
+        {
+            Ok(_) => {}
+            Err(error) if error.code() == Some(Code::CONFLICT) => return Err(error),
+            Err(_) => owe_close(&owner, session_id).await?,
+        }
+    }
+    // The close is one more entry.
+    members
+        .logs()
+        .open(session_id)
+        .delete(|ledger| {
+            if ledger.owner() != Some(owner) {
+                return Err(Error::refused(Code::CONFLICT, "the session has moved"));
+            }
+            is_meant(ledger, 1)
+        })
+        .await
+}
+
+/// For an owner that is out of reach. The ledger says so first, or a notice that came before the
+/// delete would find nothing to close.
+async fn owe_close(owner: &Remote, session_id: &str) -> Result<()> {
+    let asked = owner.members().logs().transact(session_id, |ledger, _| {
+        require_no_open_turn(ledger)?;
+        if ledger.owner().is_some() {
+            ledger
+                .conversation_mut()
+                .set_stage(Stage::Closing { reason: DELETED.into(), only_attempt: None });
+        }
+        Ok(())
+    });
+    asked.await?;
+    owner.leave_notice(session_id, DELETED).await?;
+    owner.hasten_notices();
+    Ok(())
+}
+
+/// Those that are away are told when they return.
+pub(super) async fn close_on_earlier_owners(
+    members: &Arc<Members>,
+    session_id: &str,
+    ledger: &Ledger,
+    reason: &str,
+) -> Result<()> {
+    for executor_id in history::earlier_owners(&members.logs().open(session_id), ledger).await? {
+        let executor = Remote::new(members, &executor_id);
+        executor.leave_notice(session_id, reason).await?;
+        executor.hasten_notices();
+    }
+    Ok(())
+}

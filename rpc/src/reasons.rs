@@ -1,0 +1,8 @@
+//! Values of an error's `data.reason` that our two ends give and act on.
+
+/// A refusal of `turn.input` which proves that no earlier attempt was taken either.
+pub const INPUT_NOT_TAKEN: &str = "input_not_taken";
+/// A refusal of `turn.start` by an executor that will have no room again.
+pub const SHUTTING_DOWN: &str = "shutting_down";
+/// A message's settings are not those of the running turn.
+pub const SETTINGS_DIFFER: &str = "settings_differ";

@@ -1,0 +1,102 @@
+//! A turn's way to the harness, which each of its handles has.
+
+use std::sync::Arc;
+
+use bma_executor_rpc::{Result, debug_as};
+
+use crate::executor::core::outbox::NewEvent;
+use crate::executor::handle::ClientHandle;
+use crate::executor::runtime::emitting;
+use crate::executor::runtime::live_turn::LiveTurn;
+use crate::executor::runtime::turn_waits::TurnWaits;
+use crate::protocol::types::{
+    EventDeltaType, InteractionCancelReason, InteractionOutcome, SessionEventDeltaParams,
+};
+
+/// A longer delta is dropped, since it could overrun the harness's frame limit.
+const MAX_DELTA_BYTES: usize = 128 << 10;
+
+#[derive(Clone)]
+pub(super) struct TurnLink {
+    turn: Arc<LiveTurn>,
+    client: ClientHandle,
+}
+
+/// An event that is emitted when this is dropped, unless it has been by then.
+struct Owed<'a> {
+    link: &'a TurnLink,
+    event: Option<NewEvent>,
+}
+
+impl Drop for Owed<'_> {
+    fn drop(&mut self) {
+        if let Some(event) = self.event.take() {
+            self.link.emit_now(event);
+        }
+    }
+}
+
+impl TurnLink {
+    pub(super) fn new(turn: Arc<LiveTurn>, client: ClientHandle) -> Self {
+        Self { turn, client }
+    }
+
+    pub(super) fn turn(&self) -> &Arc<LiveTurn> {
+        &self.turn
+    }
+
+    pub(super) fn client(&self) -> &ClientHandle {
+        &self.client
+    }
+
+    /// Fails once the turn is over.
+    pub(super) fn waits<T>(&self, access: impl FnOnce(&mut TurnWaits) -> T) -> Result<T> {
+        self.client.table().lock().waits_of(&self.turn).map(access).ok_or_else(|| self.turn.over())
+    }
+
+    /// Withdraws an interaction, and wakes its waiter with `outcome`. Says whether it was waiting.
+    pub(super) fn settle(
+        &self,
+        id: &str,
+        reason: InteractionCancelReason,
+        outcome: InteractionOutcome,
+    ) -> bool {
+        self.waits(|waits| waits.settle(id, reason, outcome)).unwrap_or(false)
+    }
+
+    /// Empties `event` at the moment that it queues or refuses it.
+    pub(super) fn emit(&self, event: &mut Option<NewEvent>) -> impl Future<Output = Result<()>> {
+        emitting::emit(self.client.table(), &self.turn, event)
+    }
+
+    /// Emits the event even if the wait for room is dropped.
+    pub(super) async fn emit_surely(&self, event: NewEvent) -> Result<()> {
+        let mut owed = Owed { link: self, event: Some(event) };
+        self.emit(&mut owed.event).await
+    }
+
+    /// For destructors, which cannot wait for room or report an error.
+    pub(super) fn emit_now(&self, event: NewEvent) {
+        emitting::emit_now(self.client.table(), &self.turn, event);
+    }
+
+    pub(super) async fn flush(&self) -> Result<()> {
+        emitting::flush(self.client.table(), &self.turn).await
+    }
+
+    pub(super) fn delta(&self, event_id: &str, kind: EventDeltaType, index: u32, text: &str) {
+        if text.len() <= MAX_DELTA_BYTES {
+            let delta = SessionEventDeltaParams::new(
+                event_id,
+                kind,
+                index.into(),
+                &**self.turn.session_id(),
+                text,
+                &**self.turn.turn_id(),
+            );
+            emitting::send_delta(self.client.table(), &self.turn, delta);
+        }
+    }
+}
+
+debug_as!(TurnLink, |link| session_id: link.turn.session_id(), turn_id: link.turn.turn_id());

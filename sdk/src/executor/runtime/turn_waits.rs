@@ -1,0 +1,216 @@
+//! What a running turn waits for from the harness: inputs, answers and the results of custom tools.
+//!
+//! It lives under the session table's lock, and each of those is acked before the turn can act on it.
+//! So no event overtakes its cause on the wire.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bma_executor_rpc::sync::spawn_if_running;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Reply, Result};
+use tokio::sync::oneshot;
+
+use super::live_turn::{LiveTurn, StopCause};
+use crate::executor::core::admission::takes_no_input;
+use crate::protocol::methods::{
+    AgentCustomToolResult, InteractionCancel, InteractionResponse, TurnInput,
+};
+use crate::protocol::types::{
+    Ack, AgentCustomToolResultParams, CustomToolResultResult, InteractionCancelParams,
+    InteractionCancelReason, InteractionOutcome, InteractionResponseParams,
+    InteractionResponseResult, TurnInputParams,
+};
+
+/// How long a close waits for acks, and how long a last word to the harness is tried.
+pub(crate) const FAREWELL_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_QUEUED_INPUTS: usize = 256;
+
+pub(crate) struct TurnWaits {
+    turn: Arc<LiveTurn>,
+    unread_inputs: VecDeque<TurnInputParams>,
+    takes_input: bool,
+    /// Settled ones stay, since a harness answers an id once.
+    interactions: BTreeMap<String, Interaction>,
+    custom_calls: BTreeMap<String, oneshot::Sender<AgentCustomToolResultParams>>,
+}
+
+struct Interaction {
+    waiter: Option<oneshot::Sender<InteractionResponseParams>>,
+    /// Only what the harness may have seen needs withdrawing.
+    was_sent: bool,
+}
+
+impl TurnWaits {
+    pub(crate) fn new(turn: Arc<LiveTurn>) -> Self {
+        Self {
+            turn,
+            unread_inputs: VecDeque::new(),
+            takes_input: true,
+            interactions: BTreeMap::new(),
+            custom_calls: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn turn(&self) -> &Arc<LiveTurn> {
+        &self.turn
+    }
+
+    /// Tells the handler to stop, and withdraws what it waits for.
+    pub(crate) fn stop(&mut self, cause: StopCause) {
+        self.turn.signal_stop(cause);
+        self.takes_input = false;
+        self.custom_calls.clear();
+        for id in Vec::from_iter(self.interactions.keys().cloned()) {
+            self.withdraw(&id, InteractionCancelReason::TurnCanceled);
+        }
+    }
+
+    /// Stops it, and fails with `error` all that it tries from now on.
+    pub(crate) fn end(&mut self, cause: StopCause, error: Error) {
+        self.turn.signal_end(error);
+        self.stop(cause);
+    }
+
+    fn check_running(&self) -> Result<()> {
+        if self.turn.stop_cause().is_some() { Err(self.turn.over()) } else { Ok(()) }
+    }
+
+    /// Says whether it was taken.
+    pub(crate) fn offer_input(&mut self, input: TurnInputParams, reply: Reply<TurnInput>) -> bool {
+        if !self.takes_input {
+            reply.fail(&takes_no_input());
+            return false;
+        } else if self.unread_inputs.len() >= MAX_QUEUED_INPUTS {
+            reply.fail(&Error::busy("the turn has too many unread inputs"));
+            return false;
+        }
+        reply.ok(&Ack::new(true));
+        self.unread_inputs.push_back(input);
+        self.turn.signal_change();
+        true
+    }
+
+    pub(crate) fn takes_input(&self) -> bool {
+        self.takes_input
+    }
+
+    pub(crate) fn peek_input(&self) -> Option<&TurnInputParams> {
+        self.unread_inputs.front()
+    }
+
+    pub(crate) fn pop_input(&mut self) -> Option<TurnInputParams> {
+        if self.unread_inputs.is_empty() || !self.turn.has_lease() {
+            return None;
+        }
+        let input = self.unread_inputs.pop_front()?;
+        self.turn.recording().add_input(&input.input_id, &input.input);
+        Some(input)
+    }
+
+    pub(crate) fn close_inputs_if_none_waits(&mut self) {
+        if self.unread_inputs.is_empty() {
+            self.takes_input = false;
+            self.turn.signal_change();
+        }
+    }
+
+    pub(crate) fn into_unread_inputs(self) -> Vec<TurnInputParams> {
+        self.unread_inputs.into()
+    }
+
+    pub(crate) fn await_interaction(
+        &mut self,
+        id: &str,
+    ) -> Result<oneshot::Receiver<InteractionResponseParams>> {
+        self.check_running()?;
+        if self.interactions.contains_key(id) {
+            return Err(Error::new(ErrorKind::Invalid, "the turn has used that interaction id"));
+        }
+        let (waiter, answer) = oneshot::channel();
+        self.interactions.insert(id.into(), Interaction { waiter: Some(waiter), was_sent: false });
+        Ok(answer)
+    }
+
+    /// Calls `send` if the interaction still waits, so that no withdrawal can go ahead of it.
+    pub(crate) fn send_interaction<T>(&mut self, id: &str, send: impl FnOnce() -> T) -> Option<T> {
+        let interaction =
+            self.interactions.get_mut(id).filter(|interaction| interaction.waiter.is_some())?;
+        interaction.was_sent = true;
+        Some(send())
+    }
+
+    /// Withdraws an interaction, and wakes its waiter with `outcome`. Says whether it was waiting.
+    pub(crate) fn settle(
+        &mut self,
+        id: &str,
+        reason: InteractionCancelReason,
+        outcome: InteractionOutcome,
+    ) -> bool {
+        let Some(waiter) = self.withdraw(id, reason) else { return false };
+        let _ = waiter.send(InteractionResponseParams::new(id, outcome, &**self.turn.session_id()));
+        true
+    }
+
+    fn withdraw(
+        &mut self,
+        id: &str,
+        reason: InteractionCancelReason,
+    ) -> Option<oneshot::Sender<InteractionResponseParams>> {
+        let interaction = self.interactions.get_mut(id)?;
+        let waiter = interaction.waiter.take()?;
+        if interaction.was_sent {
+            let params = InteractionCancelParams::new(id, reason, &**self.turn.session_id());
+            let uplink = self.turn.uplink().clone();
+            spawn_if_running(async move {
+                let calls = uplink
+                    .repeat_until_answered(|peer| Some(peer.call::<InteractionCancel>(&params)));
+                let _ = tokio::time::timeout(FAREWELL_TIMEOUT, calls).await;
+            });
+        }
+        Some(waiter)
+    }
+
+    pub(crate) fn answer_interaction(
+        &mut self,
+        answer: InteractionResponseParams,
+        reply: Reply<InteractionResponse>,
+    ) {
+        let interaction = self.interactions.get_mut(&answer.interaction_id);
+        let waiter = interaction
+            .and_then(|interaction| interaction.waiter.take())
+            .filter(|waiter| !waiter.is_closed());
+        reply.ok(&InteractionResponseResult::new(waiter.is_some()));
+        if let Some(waiter) = waiter {
+            let _ = waiter.send(answer);
+        }
+    }
+
+    pub(crate) fn await_custom_tool(
+        &mut self,
+        id: &str,
+    ) -> Result<oneshot::Receiver<AgentCustomToolResultParams>> {
+        self.check_running()?;
+        let (waiter, answer) = oneshot::channel();
+        self.custom_calls.insert(id.to_owned(), waiter);
+        Ok(answer)
+    }
+
+    /// Says whether it was still waiting.
+    pub(crate) fn give_up_custom_tool(&mut self, id: &str) -> bool {
+        self.custom_calls.remove(id).is_some()
+    }
+
+    pub(crate) fn answer_custom_tool(
+        &mut self,
+        result: AgentCustomToolResultParams,
+        reply: Reply<AgentCustomToolResult>,
+    ) {
+        let waiter = self.custom_calls.remove(&result.tool_use_id);
+        reply.ok(&CustomToolResultResult::new(waiter.is_some()));
+        if let Some(waiter) = waiter {
+            self.turn.recording().add_custom_result(&result);
+            let _ = waiter.send(result);
+        }
+    }
+}

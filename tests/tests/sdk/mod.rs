@@ -1,0 +1,34 @@
+//! The sdk through its public API. All but `transports` run on paused time and in-process links.
+
+mod bounds;
+mod connection;
+mod crossing_over;
+mod delivery;
+mod downloads;
+mod fleet;
+mod guards;
+mod history;
+mod hosting;
+mod kit;
+mod layers;
+mod lease_of_the_executor;
+mod leases;
+mod links;
+mod pool;
+mod restarts;
+mod sessions;
+mod stores;
+mod stress;
+mod stubs;
+mod tool_chaos;
+mod tools;
+mod transports;
+mod truth;
+mod turns;
+mod versions;
+
+use std::time::Duration;
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
