@@ -255,12 +255,14 @@ impl<T: Serialize> fmt::Debug for Masked<'_, T> {
             let hide_all = hide_all || holds_credentials(name);
             match value {
                 Value::Object(members) => {
-                    members
-                        .iter_mut()
-                        .for_each(|(name, value)| mask(name, value, hide_all));
+                    for (name, value) in members {
+                        mask(name, value, hide_all);
+                    }
                 }
                 Value::Array(items) => {
-                    items.iter_mut().for_each(|item| mask(name, item, hide_all))
+                    for item in items {
+                        mask(name, item, hide_all);
+                    }
                 }
                 Value::Null => {}
                 _ if hide_all || value.is_string() && is_credential(name) => {

@@ -24,7 +24,8 @@ async fn measure() -> Result<(), Box<dyn Error>> {
     bridge.args(["--log-level", "warn", "--"]).arg(std::env::current_exe()?).arg(AS_AGENT);
     let bridge = bridge.kill_on_drop(true).spawn()?;
     let session = harness.wait_for("e").await?.session("s");
-    let (mut updates, mut times) = (session.subscribe(0), Vec::new());
+    let mut updates = session.subscribe(0);
+    let mut times = Vec::new();
     session.send(format!("clock {CHUNKS}")).await?;
     while let Some(update) = updates.next().await.filter(|it| it.turn_outcome().is_none()) {
         if let Update::Delta(delta) = update {

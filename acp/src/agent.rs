@@ -38,7 +38,7 @@ pub(crate) fn failure(code: Code, message: impl std::fmt::Display) -> AgentError
 
 /// How a run ends.
 #[derive(Default)]
-struct Fate {
+struct Ending {
     /// The first that is known.
     cause: OnceLock<String>,
     on_stop: CancellationToken,
@@ -48,7 +48,7 @@ struct Fate {
 pub(crate) struct Agent {
     connection: Connection,
     inbox: Arc<Inbox>,
-    fate: Arc<Fate>,
+    ending: Arc<Ending>,
     hello: InitializeResponse,
     is_retired: AtomicBool,
 }
@@ -69,7 +69,7 @@ impl Agent {
 
     /// Its turns fail with this cause.
     pub(crate) fn stop(&self, cause: &str) {
-        self.fate.stop(cause);
+        self.ending.stop(cause);
     }
 
     /// Has it replaced at the next turn that finds it without prompts.
@@ -93,16 +93,16 @@ impl Agent {
         let answer = tokio::select! {
             biased;
             answer = sent.block_task() => answer,
-            () = self.fate.on_gone.cancelled() => return Err(self.fate.failure().await),
+            () = self.ending.on_gone.cancelled() => return Err(self.ending.failure().await),
         };
         match answer {
             Ok(result) => R::Response::from_json(&method, result).map_err(broken),
             Err(error)
                 if is_incoming_transport_closed(&error)
                     || is_connection_terminated(&error)
-                    || self.fate.on_stop.is_cancelled() =>
+                    || self.ending.on_stop.is_cancelled() =>
             {
-                Err(self.fate.failure().await)
+                Err(self.ending.failure().await)
             }
             Err(error) if error.code == ErrorCode::AUTH_REQUIRED => {
                 self.retire();
@@ -125,7 +125,7 @@ fn words_of(error: &agent_client_protocol::Error) -> String {
     details.map_or_else(|| error.message.clone(), |details| format!("{}: {details}", error.message))
 }
 
-impl Fate {
+impl Ending {
     fn stop(&self, cause: &str) {
         self.cause.get_or_init(|| cause.to_owned());
         self.on_stop.cancel();
@@ -163,14 +163,16 @@ impl Fate {
 }
 
 async fn link(
-    (input, output): (ChildStdin, ChildStdout),
+    input: ChildStdin,
+    output: ChildStdout,
     inbox: Arc<Inbox>,
     connected: oneshot::Sender<Connection>,
 ) -> Result<(), agent_client_protocol::Error> {
     let sink = futures_util::sink::unfold(input, async |mut input, line: String| {
         input.write_all((line + "\n").as_bytes()).await.map(|()| input)
     });
-    let (lines, for_updates) = (inbox.clone().lines(output), inbox.clone());
+    let lines = inbox.clone().lines(output);
+    let for_updates = inbox.clone();
     agent_client_protocol::Client
         .v1()
         .on_receive_notification(
@@ -199,7 +201,7 @@ async fn link(
 
 #[derive(Default)]
 struct Run {
-    fate: Option<Arc<Fate>>,
+    ending: Option<Arc<Ending>>,
     /// Once it has answered.
     agent: Option<Arc<Agent>>,
 }
@@ -228,15 +230,15 @@ impl Launcher {
     }
 
     async fn running_or_new(&self) -> Result<Arc<Agent>, AgentError> {
-        let Run { fate, agent } = &mut *self.latest.lock().await;
-        let is_wanted = |it: &Arc<Agent>| {
-            !it.fate.on_stop.is_cancelled()
-                && (!it.is_retired.load(Ordering::Relaxed) || it.inbox.has_prompts())
+        let Run { ending, agent } = &mut *self.latest.lock().await;
+        let is_wanted = |agent: &Arc<Agent>| {
+            let is_retired = agent.is_retired.load(Ordering::Relaxed);
+            !agent.ending.on_stop.is_cancelled() && (!is_retired || agent.inbox.has_prompts())
         };
         if let Some(agent) = agent.clone().filter(is_wanted) {
             return Ok(agent);
         }
-        if let Some(last) = fate {
+        if let Some(last) = ending {
             last.stop("the agent is being started again");
             last.on_gone.cancelled().await;
         }
@@ -245,23 +247,24 @@ impl Launcher {
             failure(Code::AgentUnavailable, format!("cannot start {program}: {error}"))
         };
         let (child, input, output) = Child::spawn(&self.command).map_err(unstarted)?;
-        let (fate, inbox, (connected, connection)) =
-            (fate.insert(Arc::default()).clone(), Inbox::new(), oneshot::channel());
-        tokio::spawn(fate.clone().attend(child, link((input, output), inbox.clone(), connected)));
-        let Ok(connection) = connection.await else { return Err(fate.failure().await) };
+        let ending = ending.insert(Arc::default()).clone();
+        let inbox = Inbox::new();
+        let (connected, connection) = oneshot::channel();
+        tokio::spawn(ending.clone().attend(child, link(input, output, inbox.clone(), connected)));
+        let Ok(connection) = connection.await else { return Err(ending.failure().await) };
 
-        let (hello, is_retired) =
-            (InitializeResponse::new(ProtocolVersion::V1), AtomicBool::new(false));
-        let mut new = Agent { connection, inbox, fate, hello, is_retired };
+        let hello = InitializeResponse::new(ProtocolVersion::V1);
+        let is_retired = AtomicBool::new(false);
+        let mut new = Agent { connection, inbox, ending, hello, is_retired };
         new.hello = initialize(&new).await.inspect_err(|error| new.stop(&error.to_string()))?;
         Ok(agent.insert(new.into()).clone())
     }
 
     pub(crate) async fn shut_down(&self) {
         self.on_shut_down.cancel();
-        if let Some(fate) = &self.latest.lock().await.fate {
-            fate.stop("the agent was stopped with the bridge");
-            fate.on_gone.cancelled().await;
+        if let Some(ending) = &self.latest.lock().await.ending {
+            ending.stop("the agent was stopped with the bridge");
+            ending.on_gone.cancelled().await;
         }
     }
 }

@@ -47,7 +47,8 @@ fn harness_id(hello: &InitializeResponse) -> &str {
 }
 
 pub(crate) fn capability(hello: &InitializeResponse) -> AgentCapability {
-    let (can, info) = (&hello.agent_capabilities, hello.agent_info.as_ref());
+    let can = &hello.agent_capabilities;
+    let info = hello.agent_info.as_ref();
     let mut wrapped = AgentHarnessCapability::new(
         harness_id(hello),
         info.map_or("unknown", |info| &info.version),
@@ -57,8 +58,8 @@ pub(crate) fn capability(hello: &InitializeResponse) -> AgentCapability {
     .with_streaming("token".into())
     .with_session_load(can.load_session)
     .with_session_resume(can.session_capabilities.resume.is_some());
-    (wrapped.agent_name, wrapped.agent_version) =
-        info.map(|it| (it.name.clone(), it.version.clone())).unzip();
+    wrapped.agent_name = info.map(|info| info.name.clone());
+    wrapped.agent_version = info.map(|info| info.version.clone());
     let mut capability = AgentCapability::new(true)
         .with_interaction_kinds(vec![InteractionKind::Permission])
         .with_harnesses(vec![wrapped]);
@@ -115,8 +116,15 @@ impl Bridge {
         dir: PathBuf,
         allowed_modes: Vec<String>,
     ) -> Self {
-        let (default_mode, conversations, owners) = Default::default();
-        Self { launcher, client, dir, allowed_modes, default_mode, conversations, owners }
+        Self {
+            launcher,
+            client,
+            dir,
+            allowed_modes,
+            default_mode: Default::default(),
+            conversations: Default::default(),
+            owners: Default::default(),
+        }
     }
 
     fn slot(&self, session_id: &str) -> Slot {
@@ -168,8 +176,10 @@ impl Bridge {
     /// The outer error is the agent's failure, and the inner one a refusal.
     async fn open(
         &self,
-        (agent, slot): (Arc<Agent>, &mut Option<Conversation>),
-        (sent_ref, cwd): (Option<SessionId>, PathBuf),
+        agent: Arc<Agent>,
+        slot: &mut Option<Conversation>,
+        sent_ref: Option<SessionId>,
+        cwd: PathBuf,
         config: AgentTurnConfig,
     ) -> Result<Result<OpenedTurn, AgentError>, AgentError> {
         if config
@@ -181,17 +191,21 @@ impl Bridge {
             return Ok(Err(AgentError::protocol(Code::CAPABILITY_UNAVAILABLE, why)));
         }
         // Under another ref, the conversation has gone on elsewhere.
-        let is_stale = |it: &mut Conversation| {
-            !it.is_blank() && sent_ref.as_ref().is_some_and(|sent| sent != it.id())
+        let is_stale = |held: &mut Conversation| {
+            !held.is_blank() && sent_ref.as_ref().is_some_and(|sent| sent != held.id())
         };
-        slot.take_if(is_stale).map(|stale| tokio::spawn(stale.close()));
+        if let Some(stale) = slot.take_if(is_stale) {
+            tokio::spawn(stale.close());
+        }
         let conversation = match slot {
             Some(conversation) => conversation.move_to(agent).await.map(|()| conversation)?,
             None => {
                 let mut wishes = AgentTurnConfig::new();
                 wishes.system.clone_from(&config.system);
                 let mut opened = Conversation::open(agent, sent_ref, cwd, wishes).await?;
-                opened.is_blank().then(|| self.declare(opened.settings()));
+                if opened.is_blank() {
+                    self.declare(opened.settings());
+                }
                 slot.insert(opened)
             }
         };
@@ -207,23 +221,27 @@ impl Bridge {
 
 impl AgentHandler for Bridge {
     async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
-        let (session_id, config) =
-            (&params.session_id, params.config.as_deref().cloned().unwrap_or_default());
+        let session_id = &params.session_id;
+        let config = params.config.as_deref().cloned().unwrap_or_default();
         texts_of(&params.input).and(refuse_supplied(&config))?;
-        let (policy, cwd) = (Arc::new(policy_of(params)?), self.cwd_for(&config)?);
+        let policy = Arc::new(policy_of(params)?);
+        let cwd = self.cwd_for(&config)?;
         let sent_ref =
             params.executor_session_ref.clone().filter(|it| !it.is_empty()).map(SessionId::new);
         if sent_ref.is_some() {
             lock(&self.owners).claim(session_id, sent_ref.as_ref())?;
         }
-        let (slot, mut running) = (self.slot(session_id), None);
+        let slot = self.slot(session_id);
+        let mut running = None;
         let mut slot = slot.lock().await;
         let opening = async {
             let agent = running.insert(self.launcher.agent().await?).clone();
-            self.open((agent, &mut slot), (sent_ref.clone(), cwd), config).await
+            self.open(agent, &mut slot, sent_ref.clone(), cwd, config).await
         };
         let opened = timeout(OPEN_TIMEOUT, opening).await.unwrap_or_else(|_| {
-            running.inspect(|agent| agent.retire());
+            if let Some(agent) = running {
+                agent.retire();
+            }
             Err(failure(
                 AgentErrorCode::AgentUnavailable,
                 "the agent did not open the session within 25 s",
@@ -231,7 +249,9 @@ impl AgentHandler for Bridge {
         });
         // The sdk never closes a session whose turns were all refused.
         if matches!(opened, Ok(Err(_))) && slot.as_ref().is_none_or(Conversation::is_blank) {
-            slot.take().map(|unused| tokio::spawn(unused.close()));
+            if let Some(unused) = slot.take() {
+                tokio::spawn(unused.close());
+            }
             lock(&self.conversations).remove(session_id);
         }
         lock(&self.owners).claim(session_id, slot.as_ref().map(Conversation::id))?;
@@ -240,8 +260,10 @@ impl AgentHandler for Bridge {
             Err(error) => {
                 let known =
                     sent_ref.or(slot.as_ref().map(|it| it.id().clone())).map(|id| id.to_string());
-                let opened =
-                    known.into_iter().fold(OpenedTurn::new(), OpenedTurn::with_session_ref);
+                let opened = match known {
+                    Some(name) => OpenedTurn::new().with_session_ref(name),
+                    None => OpenedTurn::new(),
+                };
                 Ok(opened.with_state(Opening(Err(error))))
             }
         }
@@ -257,12 +279,10 @@ impl AgentHandler for Bridge {
             let texts = texts_of(&blocks)?;
             let texts = [conversation.take_preface(&turn).await?, texts].concat();
             prompt::run(conversation, &turn, texts, policy.clone()).await?;
-            input = turn
-                .stop_cause()
-                .is_none()
-                .then(|| turn.inputs().next_or_close())
-                .flatten()
-                .map(|it| it.input);
+            if turn.stop_cause().is_some() {
+                break;
+            }
+            input = turn.inputs().next_or_close().map(|next| next.input);
         }
         Ok(())
     }
@@ -270,11 +290,9 @@ impl AgentHandler for Bridge {
     async fn close_session(&self, session_id: &str, _: &str) -> Result<(), AgentError> {
         let slot = lock(&self.conversations).remove(session_id);
         let conversation = slot.unwrap_or_default().lock().await.take();
-        let _ = timeout(
-            OPEN_TIMEOUT,
-            futures_util::future::OptionFuture::from(conversation.map(Conversation::close)),
-        )
-        .await;
+        if let Some(conversation) = conversation {
+            let _ = timeout(OPEN_TIMEOUT, conversation.close()).await;
+        }
         lock(&self.owners).claim(session_id, None)
     }
 }

@@ -50,9 +50,18 @@ struct Call {
 
 impl Call {
     fn new(id: ToolCallId) -> Self {
-        let (name, first_title, kind, input, content, raw_output, due, logged, asking) =
-            Default::default();
-        Self { id, name, first_title, kind, input, content, raw_output, due, logged, asking }
+        Self {
+            id,
+            name: Default::default(),
+            first_title: Default::default(),
+            kind: Default::default(),
+            input: Default::default(),
+            content: Default::default(),
+            raw_output: Default::default(),
+            due: Default::default(),
+            logged: Default::default(),
+            asking: Default::default(),
+        }
     }
 
     fn name(&self) -> String {
@@ -164,7 +173,8 @@ impl Calls {
         if self.finished.contains(&update.tool_call_id) {
             return Ok(());
         }
-        let (status, at) = (update.fields.status, self.merge(update).await?);
+        let status = update.fields.status;
+        let at = self.merge(update).await?;
         if !matches!(status, Some(ToolCallStatus::Completed | ToolCallStatus::Failed)) {
             return Ok(());
         }
@@ -187,7 +197,8 @@ impl Calls {
     pub(crate) async fn ask(&mut self, update: ToolCallUpdate, question: Question) -> Result<()> {
         self.forget_finished(&update.tool_call_id);
         let at = self.merge(update).await?;
-        let (call, turn) = (&mut self.open[at], self.turn.clone());
+        let call = &mut self.open[at];
+        let turn = self.turn.clone();
         // Only a call that was logged as asking can be asked about.
         call.settle(
             Err("The agent asked for permission first. The call follows again.".to_owned()),

@@ -27,7 +27,8 @@ pub(crate) async fn print_report(
     allowed_modes: &[String],
 ) -> Result<(), Box<dyn Error>> {
     let agent = launcher.agent().await.map_err(|error| error.to_string())?;
-    let (info, can) = (&agent.hello().agent_info, &agent.hello().agent_capabilities);
+    let info = &agent.hello().agent_info;
+    let can = &agent.hello().agent_capabilities;
     print(
         "agent",
         &info.as_ref().map_or("unnamed".to_owned(), |it| format!("{} {}", it.name, it.version)),

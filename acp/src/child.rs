@@ -74,16 +74,19 @@ impl Child {
         let _ = timeout(FAREWELL, self.agent.wait()).await;
         // Waiting closes the guard's input. The agent is reaped meanwhile, or its group would last.
         tokio::select! {
-            _ = self.guard.wait() => {}
-            _ = self.agent.wait() => drop(self.guard.wait().await),
+                    _ = self.guard.wait() => {}
+                    _ = self.agent.wait() => {
+        let _ = self.guard.wait().await;
         }
+                }
         let _ = self.agent.start_kill();
         self.agent.wait().await
     }
 }
 
 async fn log(stderr: ChildStderr) {
-    let (mut stderr, mut line) = (BufReader::new(stderr), Vec::new());
+    let mut stderr = BufReader::new(stderr);
+    let mut line = Vec::new();
     while let Ok(1..) = (&mut stderr).take(MAX_LOG_LINE_BYTES).read_until(b'\n', &mut line).await {
         tracing::info!("agent: {}", printable(String::from_utf8_lossy(&line).trim_end()));
         line.clear();

@@ -105,7 +105,7 @@ impl Conversation {
                 Some(refusal) if is_new => return Ok(Err(refusal)),
                 Some(_) => *setting.within(&mut self.wishes) = None,
                 None => {
-                    self.settings.set((&self.agent, &self.id), setting, &wish).await?;
+                    self.settings.set(&self.agent, &self.id, setting, &wish).await?;
                     *setting.within(&mut self.wishes) = Some(wish);
                 }
             }
@@ -118,7 +118,8 @@ impl Conversation {
     pub(crate) async fn take_preface(&mut self, turn: &Turn) -> Result<Vec<String>, AgentError> {
         let past = if self.is_blank { text::of_history(&turn.history().await?) } else { None };
         let system = self.wishes.system.clone().filter(|_| self.told != self.wishes.system);
-        (self.is_blank, self.told) = (false, self.wishes.system.clone());
+        self.is_blank = false;
+        self.told = self.wishes.system.clone();
         Ok(system.map(|text| text + "\n").into_iter().chain(past).collect())
     }
 

@@ -70,8 +70,12 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Inbox {
     pub(crate) fn new() -> Arc<Self> {
-        let (prompts, handed_over, on_sorted) = Default::default();
-        Arc::new(Self { prompts, room: Semaphore::new(ROOM_BYTES).into(), handed_over, on_sorted })
+        Arc::new(Self {
+            prompts: Default::default(),
+            room: Semaphore::new(ROOM_BYTES).into(),
+            handed_over: Default::default(),
+            on_sorted: Default::default(),
+        })
     }
 
     pub(crate) fn open(self: &Arc<Self>, session_id: &SessionId) -> Mailbox {
@@ -154,14 +158,15 @@ impl Inbox {
         message: UntypedMessage,
         responder: Responder<serde_json::Value, V1>,
     ) -> Result<(), Error> {
-        let request = match RequestPermissionRequest::matches_method(&message.method) {
-            true => RequestPermissionRequest::parse_message(&message.method, &message.params),
-            false => Err(Error::method_not_found()),
+        let request = if RequestPermissionRequest::matches_method(&message.method) {
+            RequestPermissionRequest::parse_message(&message.method, &message.params)
+        } else {
+            Err(Error::method_not_found())
         };
         match request {
             Ok(request) => {
-                let (session_id, call) =
-                    (request.session_id.clone(), request.tool_call.clone().into());
+                let session_id = request.session_id.clone();
+                let call = request.tool_call.clone().into();
                 let question =
                     Question { request: request.into(), responder: Some(responder.cast().into()) };
                 self.sort(Some((session_id, Item::Ask(call, question))));

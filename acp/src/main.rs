@@ -95,10 +95,10 @@ async fn serve(
 
 /// The first signal stops it in good order, and the second at once.
 async fn run(options: &Options) -> Result<(), Box<dyn Error>> {
-    let (launcher, on_signal) =
-        (Arc::new(Launcher::new(options.command.clone())), CancellationToken::new());
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let launcher = Arc::new(Launcher::new(options.command.clone()));
+    let on_signal = CancellationToken::new();
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let mut terminations = signal(SignalKind::terminate())?;
     let two_signals = async {
         for _ in 0..2 {
             tokio::select! {

@@ -25,7 +25,9 @@ impl Owners {
                 "another session has that conversation open",
             ));
         }
-        self.by_session.remove(session_id).map(|last| self.by_ref.remove(&last));
+        if let Some(last) = self.by_session.remove(session_id) {
+            self.by_ref.remove(&last);
+        }
         if let Some(id) = id {
             self.by_ref.insert(id.clone(), session_id.to_owned());
             self.by_session.insert(session_id.to_owned(), id.clone());

@@ -30,9 +30,11 @@ pub(crate) async fn run(
     texts: Vec<String>,
     policy: Arc<Policy>,
 ) -> Result<(), AgentError> {
-    let (agent, id) = (conversation.agent().clone(), conversation.id().clone());
-    let (mailbox, on_answer, on_failure) =
-        (agent.mailbox(&id), CancellationToken::new(), CancellationToken::new());
+    let agent = conversation.agent().clone();
+    let id = conversation.id().clone();
+    let mailbox = agent.mailbox(&id);
+    let on_answer = CancellationToken::new();
+    let on_failure = CancellationToken::new();
     let answer = async {
         let _answered = on_answer.drop_guard_ref();
         agent

@@ -22,7 +22,11 @@ impl Setting {
     pub(crate) const ALL: [Self; 3] = [Self::Model, Self::Mode, Self::ThinkingLevel];
 
     pub(crate) fn name(self) -> &'static str {
-        ["model", "mode", "thinking level"][self as usize]
+        match self {
+            Self::Model => "model",
+            Self::Mode => "mode",
+            Self::ThinkingLevel => "thinking level",
+        }
     }
 
     pub(crate) fn within(self, config: &mut AgentTurnConfig) -> &mut Option<String> {
@@ -61,7 +65,9 @@ impl Settings {
 
     /// The list is whole, and the first of each category counts.
     pub(crate) fn take_options(&mut self, options: Vec<SessionConfigOption>) {
-        self.0.iter_mut().for_each(|choice| drop(choice.take_if(|it| it.option_id.is_some())));
+        for choice in &mut self.0 {
+            choice.take_if(|choice| choice.option_id.is_some());
+        }
         for option in options.into_iter().rev() {
             let setting = match option.category {
                 Some(Category::Model) => Setting::Model,
@@ -84,9 +90,9 @@ impl Settings {
     }
 
     pub(crate) fn take_mode(&mut self, mode: &str) {
-        self.0[Setting::Mode as usize]
-            .iter_mut()
-            .for_each(|choice| mode.clone_into(&mut choice.current));
+        if let Some(choice) = &mut self.0[Setting::Mode as usize] {
+            mode.clone_into(&mut choice.current);
+        }
     }
 
     pub(crate) fn get(&self, setting: Setting) -> Option<&Choice> {
@@ -109,7 +115,8 @@ impl Settings {
 
     pub(crate) async fn set(
         &mut self,
-        (agent, id): (&Agent, &SessionId),
+        agent: &Agent,
+        id: &SessionId,
         setting: Setting,
         wish: &str,
     ) -> Result<(), AgentError> {

@@ -75,15 +75,18 @@ pub(crate) fn of_history(history: &[HistoryItem]) -> Option<String> {
                 format!("{} {}", call.name, serde_json::json!(call.input)),
                 MAX_PAST_TOOL_BYTES,
             ),
-            HistoryItem::ToolResult(it) if it.is_error => {
-                ("its error", it.content.text(), MAX_PAST_TOOL_BYTES)
+            HistoryItem::ToolResult(result) if result.is_error => {
+                ("its error", result.content.text(), MAX_PAST_TOOL_BYTES)
             }
-            HistoryItem::ToolResult(it) => ("its result", it.content.text(), MAX_PAST_TOOL_BYTES),
+            HistoryItem::ToolResult(result) => {
+                ("its result", result.content.text(), MAX_PAST_TOOL_BYTES)
+            }
             _ => return None,
         };
         Some(serde_json::json!({role: cut(text, max_bytes)}).to_string())
     };
-    let (mut lines, mut bytes) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut bytes = 0;
     for line in history.iter().rev().filter_map(line) {
         bytes += line.len();
         if bytes > MAX_PAST_BYTES {

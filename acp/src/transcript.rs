@@ -18,15 +18,21 @@ use crate::text::{self, MAX_TEXT_BYTES};
 const MAX_PIECE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Voice {
+enum StreamKind {
     Message,
     Thinking,
+}
+
+struct OpenStream {
+    kind: StreamKind,
+    message_id: Option<MessageId>,
+    stream: MessageStream,
 }
 
 pub(crate) struct Transcript {
     turn: Turn,
     calls: Calls,
-    stream: Option<(Voice, Option<MessageId>, MessageStream)>,
+    stream: Option<OpenStream>,
     plan: String,
 }
 
@@ -49,8 +55,10 @@ impl Transcript {
             }
         };
         match update {
-            SessionUpdate::AgentMessageChunk(chunk) => self.say(Voice::Message, chunk).await?,
-            SessionUpdate::AgentThoughtChunk(chunk) => self.say(Voice::Thinking, chunk).await?,
+            SessionUpdate::AgentMessageChunk(chunk) => self.say(StreamKind::Message, chunk).await?,
+            SessionUpdate::AgentThoughtChunk(chunk) => {
+                self.say(StreamKind::Thinking, chunk).await?
+            }
             SessionUpdate::ToolCall(call) => {
                 if matches!(call.status, ToolCallStatus::Pending | ToolCallStatus::InProgress) {
                     self.calls.forget_finished(&call.tool_call_id);
@@ -62,7 +70,7 @@ impl Transcript {
                 let plan = text::of_plan(&plan);
                 if std::mem::replace(&mut self.plan, plan.clone()) != plan {
                     self.end_stream().await?;
-                    self.push(Voice::Thinking, None, &plan).await?;
+                    self.push(StreamKind::Thinking, None, &plan).await?;
                     self.end_stream().await?;
                 }
             }
@@ -89,39 +97,39 @@ impl Transcript {
         self.calls.update(update).await
     }
 
-    async fn say(&mut self, voice: Voice, chunk: ContentChunk) -> Result<()> {
+    async fn say(&mut self, kind: StreamKind, chunk: ContentChunk) -> Result<()> {
         let text = text::of_block(chunk.content);
         if !text.is_empty() {
             self.calls.log_held(None).await?;
         }
-        self.push(voice, chunk.message_id, &text).await
+        self.push(kind, chunk.message_id, &text).await
     }
 
     /// A message that grows too long for an event goes on in the next.
-    async fn push(&mut self, voice: Voice, id: Option<MessageId>, mut text: &str) -> Result<()> {
+    async fn push(
+        &mut self,
+        kind: StreamKind,
+        id: Option<MessageId>,
+        mut text: &str,
+    ) -> Result<()> {
         while !text.is_empty() {
-            let goes_on =
-                |(last_voice, last_id, stream): &(Voice, Option<MessageId>, MessageStream)| {
-                    *last_voice == voice
-                        && (id.is_none() || *last_id == id)
-                        && stream.text().len() < MAX_TEXT_BYTES
-                };
+            let goes_on = |open: &OpenStream| {
+                open.kind == kind
+                    && (id.is_none() || open.message_id == id)
+                    && open.stream.text().len() < MAX_TEXT_BYTES
+            };
             if !self.stream.as_ref().is_some_and(goes_on) {
                 self.end_stream().await?;
             }
-            let begin = || {
-                (
-                    voice,
-                    id.clone(),
-                    if voice == Voice::Message {
-                        self.turn.message()
-                    } else {
-                        self.turn.thinking()
-                    },
-                )
-            };
-            let (piece, rest) = crate::text::split_within(text, MAX_PIECE_BYTES);
-            self.stream.get_or_insert_with(begin).2.push(piece);
+            let open = self.stream.get_or_insert_with(|| {
+                let stream = match kind {
+                    StreamKind::Message => self.turn.message(),
+                    StreamKind::Thinking => self.turn.thinking(),
+                };
+                OpenStream { kind, message_id: id.clone(), stream }
+            });
+            let (piece, rest) = text::split_within(text, MAX_PIECE_BYTES);
+            open.stream.push(piece);
             text = rest;
         }
         Ok(())
@@ -129,7 +137,7 @@ impl Transcript {
 
     async fn end_stream(&mut self) -> Result<()> {
         match self.stream.take() {
-            Some((.., stream)) => stream.finish().await,
+            Some(open) => open.stream.finish().await,
             None => Ok(()),
         }
     }

@@ -65,7 +65,9 @@ pub(crate) fn constants(contract: &Contract) -> BTreeMap<String, Constant> {
         }
     }
     let wanted: Vec<_> = constants.values().map(|it| (it.rust.clone(), "")).collect();
-    constants.values_mut().zip(names::distinct(&wanted)).for_each(|(it, rust)| it.rust = rust);
+    for (it, rust) in constants.values_mut().zip(names::distinct(&wanted)) {
+        it.rust = rust;
+    }
     constants
 }
 

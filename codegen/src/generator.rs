@@ -63,7 +63,9 @@ impl Generator {
         })?;
         println!("cargo::rerun-if-changed={}", self.contract.display());
         let bindings = self.bindings()?;
-        bindings.notes.iter().for_each(|note| println!("cargo::warning={note}"));
+        for note in &bindings.notes {
+            println!("cargo::warning={note}");
+        }
         bindings.files.edit(&Path::new(&out).join("bindings"))?.apply()
     }
 
@@ -78,7 +80,8 @@ impl Generator {
 
     fn bindings(&self) -> Result<Bindings, Error> {
         let sources = Sources::from_folder(&self.contract)?;
-        let (mut contract, mut retired) = (lower(&sources)?, Retired::read(&self.contract)?);
+        let mut contract = lower(&sources)?;
+        let mut retired = Retired::read(&self.contract)?;
         retired.restore(&mut contract);
         contract.narrow(self.protocol.as_deref())?;
         Bindings::new(&contract, &(sources.digest() + &retired.digest()))

@@ -65,7 +65,9 @@ pub(crate) fn pascal(wire: &str) -> String {
     let mut name = String::new();
     for word in words(wire) {
         let mut letters = word.chars();
-        name.extend(letters.next().map(|first| first.to_ascii_uppercase()));
+        if let Some(first) = letters.next() {
+            name.push(first.to_ascii_uppercase());
+        }
         name.extend(letters);
     }
     if name == "Self" {

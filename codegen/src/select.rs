@@ -52,7 +52,9 @@ impl Contract {
             pending.push(&method.params);
             pending.extend(method.exact.as_deref());
             pending.extend(method.result.iter().flat_map(Shape::mentions));
-            pending.extend(method.capability.as_ref().map(|_| CAPABILITIES));
+            if method.capability.is_some() {
+                pending.push(CAPABILITIES);
+            }
         }
         pending
             .extend(self.errors.values().flat_map(|error| &error.data).flat_map(Shape::mentions));

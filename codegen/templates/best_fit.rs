@@ -37,7 +37,8 @@ pub fn best_fit<'de, T: Serialize, D: Deserializer<'de>>(
     candidates: &[Candidate<T>],
 ) -> Result<T, D::Error> {
     let value = Value::deserialize(input)?;
-    let (size, nulls) = (count(&value, |_| true), count(&value, Value::is_null));
+    let size = count(&value, |_| true);
+let nulls = count(&value, Value::is_null);
     // Reading takes `null` for absent where the contract gives it no meaning.
     let keeps_nulls = |read: &T| nulls == 0 || serde_json::to_value(read).is_ok_and(|it| count(&it, Value::is_null) == nulls);
     let mut ranked: Vec<_> = candidates.iter().collect();

@@ -3,7 +3,8 @@ pub fn fill_in<'de, D: Deserializer<'de>>(
     input: D,
     placeholders: &[(&str, &str)],
 ) -> Result<(Value, Members), D::Error> {
-    let (mut members, mut absent) = (Members::deserialize(input)?, Members::new());
+    let mut members = Members::deserialize(input)?;
+let mut absent = Members::new();
     for (name, json) in placeholders.iter().filter(|(name, _)| !members.contains_key(*name)) {
         absent.insert(name.to_string(), serde_json::from_str(json).map_err(de::Error::custom)?);
     }

@@ -19,7 +19,7 @@ use super::cluster::relay;
 use super::cluster::remote::Remote;
 use super::executor::Executor;
 use super::log::logs::Logs;
-use super::log::storage::{DynStore, Storage};
+use super::log::storage::{DynStore, Storage, StoreOf};
 use super::platform::{AgentPlatform, Hooks};
 use super::pool::Pool;
 use super::serve::dispatch::RESERVED;
@@ -61,7 +61,7 @@ impl Harness {
     pub fn builder(platform: impl AgentPlatform) -> HarnessBuilder {
         let platform = Arc::new(platform);
         HarnessBuilder {
-            store: Arc::new((platform.clone(), AgentPlatform::store as fn(&_) -> &_)),
+            store: Arc::new(StoreOf { owner: platform.clone(), store_of: AgentPlatform::store }),
             hooks: platform,
             gate: Gate::default(),
             routes: Routes::default(),
@@ -228,7 +228,8 @@ impl Harness {
 impl HarnessBuilder {
     /// Lets whoever has `token` connect as `executor_id`. Tokens are compared in constant time.
     pub fn token(mut self, token: impl Into<String>, executor_id: &str) -> Self {
-        let (token, executor_id) = (trimmed(&token.into()).to_owned(), trimmed(executor_id));
+        let token = trimmed(&token.into()).to_owned();
+        let executor_id = trimmed(executor_id);
         let is_fit = !token.is_empty() && is_valid_id(executor_id);
         self.gate.add_token(&token, executor_id);
         self.require(is_fit, "a token and its executor id must not be empty")

@@ -29,7 +29,9 @@ impl Tasks {
     pub(crate) fn start_waiting(&self) {
         if tokio::runtime::Handle::try_current().is_ok() {
             let waiting = std::mem::take(&mut *lock(&self.unstarted));
-            waiting.into_iter().for_each(spawn_if_running);
+            for work in waiting {
+                spawn_if_running(work);
+            }
         }
     }
 

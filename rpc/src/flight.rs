@@ -84,7 +84,8 @@ impl<T> Flight<T> {
         waiter: T,
         now: Instant,
     ) -> Result<Option<String>, T> {
-        let (size, deadline) = (frame.len(), now + self.timeout);
+        let size = frame.len();
+        let deadline = now + self.timeout;
         if lane == Lane::Call && self.waiting_call_bytes >= MAX_WAITING_BYTES {
             return Err(waiter);
         }
@@ -142,8 +143,9 @@ impl<T> Flight<T> {
     }
 
     fn pop_waiting_call(&mut self) -> Option<(Request<T>, String)> {
-        let popped = self.waiting_calls.pop_front();
-        popped.inspect(|(_, frame)| self.waiting_call_bytes -= frame.capacity())
+        let (call, frame) = self.waiting_calls.pop_front()?;
+        self.waiting_call_bytes -= frame.capacity();
+        Some((call, frame))
     }
 
     /// Ends the overdue requests. Gives the waiters of those that were sent, and of the rest.
@@ -153,7 +155,9 @@ impl<T> Flight<T> {
         let sent = overdue.into_iter().filter_map(|id| self.resolve(id)).collect();
         let mut unsent = Vec::new();
         while self.waiting_calls.front().is_some_and(|(call, _)| call.deadline <= now) {
-            unsent.extend(self.pop_waiting_call().map(|(call, _)| call.waiter));
+            if let Some((call, _)) = self.pop_waiting_call() {
+                unsent.push(call.waiter);
+            }
         }
         let left = self.sent.iter().chain(self.waiting_calls.front().map(|(call, _)| call));
         self.next_deadline = left.map(|request| request.deadline).min();

@@ -2,6 +2,7 @@
 
 use crate::error::Result;
 use crate::json::require;
+use crate::time::micros_now;
 
 /// The longest id that either end takes from its peer, since ids are remembered.
 pub const MAX_ID_BYTES: usize = 512;
@@ -21,9 +22,8 @@ pub fn require_ids(ids: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
 
 /// An id that no process has made before. It is unique, not secret.
 pub fn new_id(prefix: &str) -> String {
-    // Ordered by time, so that ids made together sit together in a store's index.
-    let id = uuid::Uuid::now_v7().simple();
-    [prefix, "_", id.encode_lower(&mut uuid::Uuid::encode_buffer())].concat()
+    // The time comes first, so that ids made together sit together in a store's index.
+    format!("{prefix}_{:016x}{:016x}", micros_now(), rand::random::<u64>())
 }
 
 /// In lower case.

@@ -414,8 +414,12 @@ impl Peer {
         let (sent, unsent) = queues.flight.expire(now);
         queues.fill_free_places();
         drop(queues);
-        sent.into_iter().for_each(|on_answer| on_answer(Err(Failure::TimedOut)));
-        unsent.into_iter().for_each(|on_answer| on_answer(Err(Failure::Crowded)));
+        for on_answer in sent {
+            on_answer(Err(Failure::TimedOut));
+        }
+        for on_answer in unsent {
+            on_answer(Err(Failure::Crowded));
+        }
         if silent_at.is_some_and(|at| at + time_to_drain <= Instant::now()) {
             self.mark_closed(Closed::for_silence());
         }
@@ -431,7 +435,9 @@ impl Peer {
         for (size, on_answer) in sent {
             on_answer(Err(Failure::Lost { was_largest: size == largest, too_big }));
         }
-        unsent.into_iter().for_each(|on_answer| on_answer(Err(Failure::NotSent)));
+        for on_answer in unsent {
+            on_answer(Err(Failure::NotSent));
+        }
     }
 }
 

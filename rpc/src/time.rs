@@ -72,6 +72,12 @@ impl Backoff {
     /// The next wait.
     pub fn delay(self, earlier_failures: u32) -> Duration {
         let full = self.first.saturating_mul(1 << earlier_failures.min(20)).min(self.longest);
-        bounded(full).mul_f64(0.5 + fastrand::f64() / 2.0)
+        jittered(bounded(full))
     }
+}
+
+/// Between half of `wait` and all of it, so that those who failed together do not retry together.
+#[must_use]
+pub fn jittered(wait: Duration) -> Duration {
+    wait.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

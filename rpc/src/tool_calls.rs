@@ -36,8 +36,13 @@ pub struct KnownCalls<K, R> {
 
 impl<K, R> Default for KnownCalls<K, R> {
     fn default() -> Self {
-        let (running, finished, without_results, with_results) = Default::default();
-        Self { running, finished, without_results, with_results, bytes: 0 }
+        Self {
+            running: Default::default(),
+            finished: Default::default(),
+            without_results: Default::default(),
+            with_results: Default::default(),
+            bytes: 0,
+        }
     }
 }
 
@@ -76,8 +81,10 @@ impl<K: Ord + Clone, R: Clone> KnownCalls<K, R> {
             self.finished.insert(oldest.clone(), None);
             self.without_results.push_back(oldest);
         }
-        if self.finished.len() > MAX_FINISHED {
-            self.without_results.pop_front().map(|oldest| self.finished.remove(&oldest));
+        if self.finished.len() > MAX_FINISHED
+            && let Some(oldest) = self.without_results.pop_front()
+        {
+            self.finished.remove(&oldest);
         }
         Some(running)
     }

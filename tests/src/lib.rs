@@ -27,7 +27,8 @@ pub fn project(path: &str) -> PathBuf {
 /// A session's whole log as it stands.
 pub async fn log_of(session: &Session) -> Vec<Entry> {
     let length = session.pending().await.unwrap().next_position as usize;
-    let (mut updates, mut log) = (session.subscribe(0), Vec::new());
+    let mut updates = session.subscribe(0);
+    let mut log = Vec::new();
     while log.len() < length {
         log.extend(updates.next().await.as_ref().and_then(Update::entry).cloned());
     }

@@ -50,7 +50,9 @@ impl Network {
     }
 
     pub fn cut(&self) {
-        self.0.lock().unwrap().relays.drain(..).for_each(|relay| relay.abort());
+        for relay in self.0.lock().unwrap().relays.drain(..) {
+            relay.abort();
+        }
     }
 
     /// The present connections stay open and carry nothing, not even a close.
@@ -74,11 +76,14 @@ impl Network {
     fn connect(&self) -> std::io::Result<tokio::io::DuplexStream> {
         let state = &mut *self.0.lock().unwrap();
         let harness = state.harness.clone().ok_or(std::io::ErrorKind::ConnectionRefused)?;
-        let ((executor_end, near), (far, harness_end)) = (duplex(1 << 16), duplex(1 << 16));
+        let (executor_end, near) = duplex(1 << 16);
+        let (far, harness_end) = duplex(1 << 16);
         tokio::spawn(async move { harness.accept(harness_end).await });
-        let (network, number) = (self.clone(), state.connections);
+        let network = self.clone();
+        let number = state.connections;
         let relay = tokio::spawn(async move {
-            let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
+            let (from_near, to_near) = split(near);
+            let (from_far, to_far) = split(far);
             tokio::join!(
                 network.carry(|state| number < state.mute_below, from_near, to_far),
                 network.carry(|state| number < state.silent_below, from_far, to_near)

@@ -83,9 +83,11 @@ impl PostOffice {
         };
         let send = async {
             loop {
-                let (letters, mut boxes) = (relay.outgoing().await, self.0.lock().unwrap());
+                let letters = relay.outgoing().await;
+                let mut boxes = self.0.lock().unwrap();
                 for letter in letters {
-                    let (due, text) = (Instant::now() + boxes.latency, letter.text().to_owned());
+                    let due = Instant::now() + boxes.latency;
+                    let text = letter.text().to_owned();
                     match boxes.all.get(&letter.to()) {
                         Some((_, mailbox)) => {
                             drop(mailbox.send((due, Mail::Letter(*id, text.clone()))))

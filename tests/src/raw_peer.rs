@@ -71,7 +71,8 @@ impl RawPeer {
 
     /// Upgrades as an executor, or gives the HTTP status of the refusal.
     pub async fn dial(harness: &Harness, token: &str, protocol: &str) -> Result<Self, u16> {
-        let ((ours, theirs), harness) = (duplex(1 << 16), harness.clone());
+        let (ours, theirs) = duplex(1 << 16);
+        let harness = harness.clone();
         tokio::spawn(async move { harness.accept(theirs).await });
         let mut request = "ws://local/".into_client_request().unwrap();
         request.headers_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());

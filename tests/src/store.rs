@@ -120,7 +120,9 @@ impl Store for FaultyStore {
 
     async fn load(&self, id: &str) -> Result<Option<Versioned>, StoreError> {
         let mut stored = self.inner.load(id).await?;
-        stored.iter_mut().filter(|_| self.garbled_id == Some(id)).for_each(|it| it.state.clear());
+        for it in stored.iter_mut().filter(|_| self.garbled_id == Some(id)) {
+            it.state.clear();
+        }
         Ok(stored)
     }
 

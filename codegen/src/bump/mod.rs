@@ -28,7 +28,8 @@ impl PlannedBump {
         let [old, new] =
             Side::both(Sources::from_folder(folder), Sources::from_folder_or_git(new))?;
         let mut retired = Retired::read(folder)?;
-        let (mut before, mut after) = (old.contract.clone(), new.contract.clone());
+        let mut before = old.contract.clone();
+        let mut after = new.contract.clone();
         retired.restore(&mut before);
         let names = retired.add(&old.sources, &old.contract, &new.contract)?;
         retired.restore(&mut after);
@@ -44,7 +45,9 @@ impl PlannedBump {
         }
         let gone =
             old.sources.documents.keys().filter(|it| !new.sources.documents.contains_key(*it));
-        gone.for_each(|path| contract.remove(folder.join(path)));
+        for path in gone {
+            contract.remove(folder.join(path));
+        }
         Ok(Self {
             bindings: Bindings::new(&after, &(new.sources.digest() + &retired.digest()))?,
             source_breaks: surface::breaks(&before, &after),

@@ -43,7 +43,8 @@ fn entries(document: &Document) -> Result<Vec<(Entry, u64)>> {
     };
     let values = Option::<Vec<Value>>::deserialize(&document.root);
     let values = values.map_err(|error| refused(1, error.to_string()))?.unwrap_or_default();
-    let (lines, mut faults) = (Lines::of(&document.text), Faults::default());
+    let lines = Lines::of(&document.text);
+    let mut faults = Faults::default();
     let entries = values.iter().enumerate().filter_map(|(at, value)| {
         let line = lines.find(&format!("/{at}"));
         Some((faults.note(entry(value).map_err(|problem| refused(line, problem)))?, line))
@@ -56,8 +57,10 @@ fn entries(document: &Document) -> Result<Vec<(Entry, u64)>> {
 pub(super) fn apply(path: &Path, report: &mut Report) -> Result<()> {
     let document = Document::read(path)?;
     let entries = entries(&document)?;
-    let by_key: BTreeMap<_, _> =
-        entries.iter().map(|it| ((it.0.rule.clone(), it.0.location.clone()), it)).collect();
+    let by_key: BTreeMap<_, _> = entries
+        .iter()
+        .map(|(entry, line)| ((entry.rule.clone(), entry.location.clone()), (entry, line)))
+        .collect();
     let mut unused = by_key.clone();
     let mut findings = std::mem::take(&mut report.findings);
     for finding in &mut findings {

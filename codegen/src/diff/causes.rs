@@ -29,7 +29,9 @@ pub(super) fn causes(
                 continue;
             };
             if seen.insert(name) {
-                causes.extend(types.get(&Subject::Type(name.to_owned())).map(|at| (*at, cause)));
+                if let Some(at) = types.get(&Subject::Type(name.to_owned())) {
+                    causes.insert(*at, cause);
+                }
                 pending.extend(def.shapes().into_iter().flat_map(Shape::mentions));
             }
         }
@@ -58,7 +60,9 @@ pub(super) fn causes(
         with_rule(&[rules::TYPE_RENAMED]).map(|(at, (site, _))| (&*site.location, at)).collect();
     for (label, at) in &renamed {
         let mut owners = label.match_indices(['.', '[', '{']).map(|(end, _)| &label[..end]);
-        causes.extend(owners.find_map(|owner| renamed.get(owner)).map(|cause| (*at, *cause)));
+        if let Some(cause) = owners.find_map(|owner| renamed.get(owner)) {
+            causes.insert(*at, *cause);
+        }
     }
     causes.retain(|at, cause| found[*at].1.rule.level <= found[*cause].1.rule.level);
     causes

@@ -36,7 +36,8 @@ pub(super) struct Change {
 
 impl Change {
     pub(super) fn new(rule: Rule, effect: Effect) -> Self {
-        let (suffix, types) = (String::new(), Vec::new());
+        let suffix = String::new();
+        let types = Vec::new();
         Self { rule, effect, suffix, old: None, new: None, place: None, is_gone: false, types }
     }
 

@@ -35,13 +35,16 @@ pub(crate) fn compare(mut old: Side, mut new: Side, protocol: Option<&str>) -> R
         edits.entry(edit).or_default().push(at);
     }
     let location = |at: usize| format!("{}{}", found[at].0.location, found[at].1.suffix);
-    let (mut flow, causes) = (Flow::new(contracts), causes(&found, contracts));
+    let mut flow = Flow::new(contracts);
+    let causes = causes(&found, contracts);
     let mut findings = Vec::new();
     for ((_, place, ..), mut seen_at) in edits {
         seen_at.sort_by_cached_key(|at| location(*at));
         let Some(&first) = seen_at.first() else { continue };
         let mut reach = Reach::default();
-        seen_at.iter().for_each(|at| reach.add(&flow.reach(&found[*at].0.subject)));
+        for at in &seen_at {
+            reach.add(&flow.reach(&found[*at].0.subject));
+        }
         let change = &found[first].1;
         let position = if change.is_gone { old.position(place) } else { new.position(place) };
         let cause = seen_at.iter().find_map(|at| causes.get(at));

@@ -125,7 +125,9 @@ impl Flow {
                 }
             }
         }
-        contracts.into_iter().for_each(|contract| flow.add_loose_forms(contract));
+        for contract in contracts {
+            flow.add_loose_forms(contract);
+        }
         flow
     }
 

@@ -33,24 +33,28 @@ pub(super) fn compare(old: &Rules, new: &Rules) -> Vec<Change> {
     if old == new {
         return changes;
     }
-    let (mut old, mut new) = (old.clone(), new.clone());
+    let mut old = old.clone();
+    let mut new = new.clone();
     for (keys, tighter) in BOUNDS {
         // Above zero if the first is the tighter; at equal values an exclusive bound is.
-        let strictness = |a: &(usize, Value), b: &(usize, Value)| {
-            let by_value = order(&a.1, &b.1).unwrap_or(Ordering::Equal);
+        let strictness = |(a_rank, a): &(usize, Value), (b_rank, b): &(usize, Value)| {
+            let by_value = order(a, b).unwrap_or(Ordering::Equal);
             if tighter == Ordering::Less { by_value.reverse() } else { by_value }
-                .then(a.0.cmp(&b.0))
+                .then(a_rank.cmp(b_rank))
         };
         let take = |rules: &mut Rules| {
             let mut found = Vec::new();
             for (at, key) in keys.iter().enumerate() {
-                if rules.get(*key).is_some_and(Value::is_number) {
-                    found.extend(rules.remove(*key).map(|value| (at, value)));
+                if rules.get(*key).is_some_and(Value::is_number)
+                    && let Some(value) = rules.remove(*key)
+                {
+                    found.push((at, value));
                 }
             }
             found.into_iter().max_by(strictness)
         };
-        let (before, after) = (take(&mut old), take(&mut new));
+        let before = take(&mut old);
+        let after = take(&mut new);
         let change = match after
             .as_ref()
             .zip(before.as_ref())

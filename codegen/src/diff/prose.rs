@@ -34,7 +34,8 @@ pub(super) fn compare(old: &Side, new: &Side) -> Vec<Reworded> {
     let changed = descriptions(new).into_iter().filter_map(|(location, (words, place))| {
         let (old, _) = before.get(&location).filter(|(old, _)| *old != words)?;
         let position = new.position(&place);
-        let (file, line) = (position.file.clone(), position.line);
+        let file = position.file.clone();
+        let line = position.line;
         Some(Reworded { location, old: old.join(" "), new: words.join(" "), file, line, position })
     });
     changed.collect()

@@ -95,7 +95,9 @@ impl Finding {
         lines.extend(
             Some(format!("{who} {order}").trim().to_owned()).filter(|line| !line.is_empty()),
         );
-        lines.extend(self.reason.as_ref().map(|reason| format!("Allowed: {}", quote(reason))));
+        if let Some(reason) = &self.reason {
+            lines.push(format!("Allowed: {}", quote(reason)));
+        }
         lines
     }
 
@@ -142,7 +144,8 @@ impl Plan {
 fn folded(findings: &[Finding]) -> Vec<(&Finding, BTreeMap<&str, Vec<String>>)> {
     let causes = findings.iter().filter(|finding| finding.follows.is_none());
     let causes: BTreeSet<_> = causes.map(|it| (it.rule, &*it.location)).collect();
-    let (mut leading, mut following) = (Vec::new(), BTreeMap::<_, BTreeMap<_, Vec<_>>>::new());
+    let mut leading = Vec::new();
+    let mut following = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
     for finding in findings {
         match finding.cause().filter(|cause| causes.contains(cause)) {
             Some(cause) => {
@@ -167,7 +170,8 @@ fn place(position: &Position) -> String {
 }
 
 fn annotation(command: &str, position: &Position, title: &str, lines: &[String]) -> String {
-    let (file, title) = (command_property(&position.from_root), command_property(title));
+    let file = command_property(&position.from_root);
+    let title = command_property(title);
     let message = command_data(&lines.join("\n"));
     format!("::{command} file={file},line={},title={title}::{message}", position.line)
 }
@@ -230,7 +234,9 @@ impl Report {
             let locations: Vec<_> = locations.iter().map(|location| quote(location)).collect();
             details.push(format!("With it, {}: {}.", quote(rule), locations.join(", ")));
         }
-        let (heading, rule, location) = (finding.heading(), finding.rule, quote(&finding.location));
+        let heading = finding.heading();
+        let rule = finding.rule;
+        let location = quote(&finding.location);
         if format == Format::Markdown {
             return format!("- **{heading}** {location} (`{rule}`): {}", details.join(" "));
         }
@@ -256,9 +262,11 @@ impl Report {
         let mut counts: Vec<_> = [Level::Breaking, Level::Warning, Level::Compatible]
             .map(|level| format!("{} {level}", count(level)))
             .into();
-        counts
-            .extend((!self.allowed.is_empty()).then(|| format!("{} allowed", self.allowed.len())));
-        let (old, new) = (quote(&self.version.old), quote(&self.version.new));
+        if !self.allowed.is_empty() {
+            counts.push(format!("{} allowed", self.allowed.len()));
+        }
+        let old = quote(&self.version.old);
+        let new = quote(&self.version.new);
         let judgement = match (self.version.needs, self.version.enough) {
             (Bump::None, _) => "needs no step",
             (_, true) => "is enough",

@@ -42,12 +42,12 @@ impl Side {
             let files = files.map(|(path, it)| (it.shown.clone(), (path.clone(), OnceCell::new())));
             Ok(Self { files: files.collect(), contract: lower(&sources)?, sources })
         };
-        let (old, new) = (old.and_then(side), new.and_then(side));
+        let old = old.and_then(side);
+        let new = new.and_then(side);
         let mut faults = Faults::default();
-        [&old, &new]
-            .into_iter()
-            .filter_map(|it| it.as_ref().err())
-            .for_each(|it| faults.add(it.clone()));
+        for error in [&old, &new].into_iter().filter_map(|side| side.as_ref().err()) {
+            faults.add(error.clone());
+        }
         faults.finish()?;
         Ok([old?, new?])
     }

@@ -332,7 +332,8 @@ pub(super) fn respelled(old: &str, new: &str) -> Option<Change> {
 /// Each value is a location of its own, so that an allow file accepts that one and no other.
 fn values<K: Ord + ToString>(old: &BTreeMap<K, Listed>, new: &BTreeMap<K, Listed>) -> Vec<Change> {
     let changes = pairs(old, new).flat_map(|(value, pair)| {
-        let (value, place) = (value.to_string(), &pair.latest().place);
+        let value = value.to_string();
+        let place = &pair.latest().place;
         let changes = match pair {
             Pair::Removed(_) => [
                 Some(Change::new(rules::ENUM_VALUE_REMOVED, Narrows).was(&value).gone_from(place)),

@@ -24,10 +24,12 @@ pub(super) fn markers(contract: &Contract) -> Option<TokenStream> {
     let modules =
         chosen.iter().zip(names::distinct(&wanted)).map(|((owner, by, union), module)| {
             let docs = Docs::of("", &format!("The values of `{by}` in `{owner}`."));
-            let (owner, module, types) =
-                (ident(owner), ident(&module), quote!(super::super::types));
+            let owner = ident(owner);
+            let module = ident(&module);
+            let types = quote!(super::super::types);
             let markers = union.variants.iter().map(|(name, variant)| {
-                let (tag, value) = (variant.wire(name), rust_type(&variant.shape, &types));
+                let tag = variant.wire(name);
+                let value = rust_type(&variant.shape, &types);
                 let docs = Docs::of("", &format!("Where `{by}` is `{tag}`."))
                     .deprecated(&variant.deprecated);
                 let name = ident(name);

@@ -89,7 +89,8 @@ impl Docs {
 
 impl quote::ToTokens for Docs {
     fn to_tokens(&self, tokens: &mut TokenStream) {
-        let (lines, note) = (&self.lines, self.deprecation.iter());
+        let lines = &self.lines;
+        let note = self.deprecation.iter();
         tokens.extend(quote!(#(#[doc = #lines])* #(#[deprecated(note = #note)])*));
     }
 }
@@ -100,7 +101,8 @@ fn words(text: &str) -> Vec<String> {
     let pieces: Vec<_> = text.split('`').collect();
     let spans_pair_up = pieces.len() % 2 == 1 && !text.contains("``");
     let pieces = if spans_pair_up { pieces } else { vec![text.as_str()] };
-    let (mut words, mut word) = (Vec::new(), String::new());
+    let mut words = Vec::new();
+    let mut word = String::new();
     for (at, piece) in pieces.into_iter().enumerate() {
         if at % 2 == 1 {
             word.extend(["`", piece, "`"]);

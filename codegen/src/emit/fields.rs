@@ -28,13 +28,15 @@ pub(super) struct Field<'c> {
 
 impl<'c> Field<'c> {
     pub(super) fn new(contract: &Contract, wire: &'c str, member: &'c Member) -> Self {
-        let (name, plain) = (ident(&member.rust), plain_type(&member.shape.form, &quote!(types)));
+        let name = ident(&member.rust);
+        let plain = plain_type(&member.shape.form, &quote!(types));
         Self { wire, member, name, plain, boxed: member.is_boxed(contract) }
     }
 
     /// As a parameter of `new`, if it is one.
     pub(super) fn parameter(&self) -> Option<TokenStream> {
-        let (name, taken) = (&self.name, self.argument().0);
+        let name = &self.name;
+        let (taken, _) = self.argument();
         self.member.required.then(|| quote!(#name: #taken))
     }
 
@@ -45,7 +47,9 @@ impl<'c> Field<'c> {
 
     /// `owner` is the struct's name.
     pub(super) fn declaration(&self, contract: &Contract, owner: &str) -> Declaration {
-        let (docs, name, stored) = (self.docs(), &self.name, self.stored());
+        let docs = self.docs();
+        let name = &self.name;
+        let stored = self.stored();
         Declaration {
             docs: quote!(#docs),
             serde: self.serde(contract, owner),
@@ -117,12 +121,16 @@ impl<'c> Field<'c> {
     }
 
     pub(super) fn initializer(&self) -> TokenStream {
-        let (name, value) = (&self.name, self.argument().1);
-        match self.member.required {
-            true if *name == value.to_string() => quote!(#name),
-            true => quote!(#name: #value),
-            false if self.is_always_there() => quote!(#name: ::std::default::Default::default()),
-            false => quote!(#name: None),
+        let name = &self.name;
+        let (_, value) = self.argument();
+        if self.member.required && *name == value.to_string() {
+            quote!(#name)
+        } else if self.member.required {
+            quote!(#name: #value)
+        } else if self.is_always_there() {
+            quote!(#name: ::std::default::Default::default())
+        } else {
+            quote!(#name: None)
         }
     }
 
@@ -145,7 +153,8 @@ impl<'c> Field<'c> {
         if self.member.required {
             return quote!();
         }
-        let (name, (taken, value)) = (&self.name, self.argument());
+        let name = &self.name;
+        let (taken, value) = self.argument();
         let setter = format_ident!("with_{}", names::stem(&self.member.rust));
         let docs = Docs::of("", &format!("Sets `{name}`.")).deprecated(&self.member.deprecated);
         quote! {
@@ -159,7 +168,8 @@ impl<'c> Field<'c> {
     }
 
     pub(super) fn shown(&self) -> TokenStream {
-        let (wire, name) = (self.wire, &self.name);
+        let wire = self.wire;
+        let name = &self.name;
         let how = if holds_free_json(&self.member.shape) { quote!(json) } else { quote!(typed) };
         let value = if self.is_always_there() {
             quote!(Some(&self.#name))

@@ -36,7 +36,9 @@ fn marker(
     result: &TokenStream,
     validator: &Validator<'_>,
 ) -> TokenStream {
-    let (this, params, docs) = (ident(&method.rust), ident(&method.params), docs(name, method));
+    let this = ident(&method.rust);
+    let params = ident(&method.params);
+    let docs = docs(name, method);
     let direction = ident(&format!("{:?}", method.direction));
     let kind = if method.result.is_some() { quote!(Request) } else { quote!(Notification) };
     let since = &method.since.name;
@@ -105,7 +107,8 @@ pub(super) fn markers(
     let names = contract.methods.values().map(|method| ident(&method.rust));
     let protocols = contract.protocols().into_iter().map(|protocol| &protocol.name);
     let errors = contract.errors.iter().map(|(name, error)| {
-        let (code, message) = (Literal::i64_unsuffixed(error.code), &error.message);
+        let code = Literal::i64_unsuffixed(error.code);
+        let message = &error.message;
         let removed_in = removed_in(&error.deprecated);
         quote!(ErrorInfo { name: #name, code: #code, message: #message, removed_in: #removed_in })
     });
@@ -218,7 +221,8 @@ pub(super) fn descriptor(contract: &Contract) -> TokenStream {
     let docs = constants
         .iter()
         .map(|(path, it)| Docs::of("", &format!("`{path}`")).deprecated(&it.deprecated));
-    let (paths, names) = (constants.keys(), constants.values().map(|it| ident(&it.rust)));
+    let paths = constants.keys();
+    let names = constants.values().map(|it| ident(&it.rust));
     let mut all: Vec<_> =
         contract.methods.values().filter_map(|method| method.capability.as_ref()).collect();
     all.extend(constants.keys());

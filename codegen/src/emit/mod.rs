@@ -176,8 +176,9 @@ fn type_def(contract: &Contract, name: &str, def: &TypeDef) -> TokenStream {
         Kind::Union(union) => unions::union(contract, name, &docs, union),
         Kind::Tuple { items, rest } => tuples::tuple(contract, name, &docs, items, rest.as_ref()),
         Kind::Alias(shape) => {
-            let (name, docs, target) =
-                (ident(name), docs.with_shape(shape), shapes::rust_type(shape, &quote!(types)));
+            let name = ident(name);
+            let docs = docs.with_shape(shape);
+            let target = shapes::rust_type(shape, &quote!(types));
             quote!(#docs pub type #name = #target;)
         }
     }

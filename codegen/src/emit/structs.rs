@@ -20,7 +20,8 @@ pub(super) fn object(
     let (fixed, free): (Vec<_>, Vec<_>) =
         members.iter().partition(|(_, member)| member.fixed().is_some());
     let fields: Vec<_> = free.iter().map(|(wire, it)| Field::new(contract, wire, it)).collect();
-    let (this, prefix) = (ident(name), members.values().find_map(|member| member.gathers.as_ref()));
+    let this = ident(name);
+    let prefix = members.values().find_map(|member| member.gathers.as_ref());
     let fixed_names: Vec<_> = fixed.iter().map(|(_, member)| ident(&member.rust)).collect();
     let numbers: Vec<_> = (0..fixed.len()).map(Literal::usize_unsuffixed).collect();
     let constants = fixed.iter().filter_map(|(_, member)| member.fixed()).map(constant);
@@ -53,7 +54,8 @@ pub(super) fn object(
         };
         (definition, quote!())
     };
-    let (arguments, prefix) = (fields.iter().filter_map(Field::parameter), prefix.into_iter());
+    let arguments = fields.iter().filter_map(Field::parameter);
+    let prefix = prefix.into_iter();
     let [initializers, setters, shown] =
         [Field::initializer, Field::setter, Field::shown].map(|part| fields.iter().map(part));
     let by_name = by_wire_name();

@@ -35,7 +35,8 @@ pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) 
         Direction::ToExecutor => ("Executor", "an executor"),
         _ => ("Harness", "a harness"),
     };
-    let (stub, handler) = (format_ident!("{end}Stub"), format_ident!("{end}Handler"));
+    let stub = format_ident!("{end}Stub");
+    let handler = format_ident!("{end}Handler");
     let dispatch = format_ident!("dispatch_to_{}", end.to_lowercase());
     let unserved = format_ident!("unserved_by_{}", end.to_lowercase());
 
@@ -48,9 +49,11 @@ pub(super) fn end(contract: &Contract, results: &[TokenStream], way: Direction) 
         .zip(results)
         .filter(|((_, method), _)| method.direction.includes(way));
     for ((name, method), result) in served {
-        let (marker, params) = (ident(&method.rust), ident(&method.params));
+        let marker = ident(&method.rust);
+        let params = ident(&method.params);
         let call = names::snake(&method.rust);
-        let (handle, call) = (format_ident!("handle_{}", names::stem(&call)), ident(&call));
+        let handle = format_ident!("handle_{}", names::stem(&call));
+        let call = ident(&call);
         let call_docs = methods::docs(name, method)
             .and("# Errors\nThose of the transport, whose cancel safety this shares.");
         calls.push(quote! {

@@ -18,7 +18,8 @@ pub(super) fn tuple(
     let [mut fields, mut written, mut read] = [(); 3].map(|()| Vec::new());
     for (at, item) in items.iter().enumerate() {
         let docs = Docs::of(&item.docs, &format!("Item {at}.")).with_shape(&item.shape);
-        let (at, whole) = (Literal::usize_unsuffixed(at), holds_integers(&item.shape));
+        let at = Literal::usize_unsuffixed(at);
+        let whole = holds_integers(&item.shape);
         let mut stored = plain_type(&item.shape.form, &quote!(types));
         if item.is_boxed(contract) {
             stored = quote!(::std::boxed::Box<#stored>);
@@ -35,9 +36,10 @@ pub(super) fn tuple(
         read.push(if item.required { quote!(required(#whole)) } else { quote!(optional(#whole)) });
     }
     let write_rest = rest.map(|shape| {
-        let (docs, stored) =
-            (Docs::of("", "The items after those."), rust_type(shape, &quote!(types)));
-        let (docs, whole) = (docs.with_shape(shape), holds_integers(shape));
+        let docs = Docs::of("", "The items after those.");
+        let stored = rust_type(shape, &quote!(types));
+        let docs = docs.with_shape(shape);
+        let whole = holds_integers(shape);
         fields.push(quote!(#docs pub ::std::vec::Vec<#stored>));
         read.push(quote!(rest(#whole)));
         let at = Literal::usize_unsuffixed(items.len());

@@ -29,9 +29,12 @@ pub(super) fn union(contract: &Contract, name: &str, docs: &Docs, union: &Union)
         *sharing.entry(rust_type(&variant.shape, &quote!(types)).to_string()).or_insert(0) += 1;
     }
 
-    let (mut declared, mut shown, mut conversions) = (Vec::new(), Vec::new(), Vec::new());
+    let mut declared = Vec::new();
+    let mut shown = Vec::new();
+    let mut conversions = Vec::new();
     for (label, variant) in &union.variants {
-        let (name, plain) = (ident(label), rust_type(&variant.shape, &quote!(types)));
+        let name = ident(label);
+        let plain = rust_type(&variant.shape, &quote!(types));
         let about = match &union.choice {
             Choice::JsonKind => format!("A JSON {}.", label.to_lowercase()),
             Choice::BestFit => format!("What fits `{label}` best."),
@@ -40,9 +43,10 @@ pub(super) fn union(contract: &Contract, name: &str, docs: &Docs, union: &Union)
             }
         };
         let docs = Docs::of("", &about).with_shape(&variant.shape).deprecated(&variant.deprecated);
-        let (stored, value) = match variant.boxed {
-            true => (quote!(::std::boxed::Box<#plain>), quote!(::std::boxed::Box::new(value))),
-            false => (plain.clone(), quote!(value)),
+        let (stored, value) = if variant.boxed {
+            (quote!(::std::boxed::Box<#plain>), quote!(::std::boxed::Box::new(value)))
+        } else {
+            (plain.clone(), quote!(value))
         };
         declared.push(quote!(#docs #name(#stored)));
         let masked = if holds_free_json(&variant.shape) {
@@ -164,8 +168,8 @@ impl Parts<'_> {
                 quote!(#(if tag.eq(&#typed) { #read.map(Self::#variants) } else)* { #read.map(Self::__Unknown) }),
             )
         };
-        let (by_name, deserialize) =
-            (by_wire_name(), self.deserialize(&quote!(support::tagged(input))));
+        let by_name = by_wire_name();
+        let deserialize = self.deserialize(&quote!(support::tagged(input)));
         quote! {
             impl #this {
                 #accessors
@@ -194,11 +198,13 @@ impl Parts<'_> {
         let integer = if kinds.iter().any(|kind| kind == "number") { "i64" } else { "number" };
         let tests =
             kinds.iter().map(|kind| format_ident!("is_{}", kind.replace("integer", integer)));
-        let values =
-            self.union.variants.values().map(|variant| match holds_integers(&variant.shape) {
-                true => quote!(support::whole(value)),
-                false => quote!(value),
-            });
+        let values = self.union.variants.values().map(|variant| {
+            if holds_integers(&variant.shape) {
+                quote!(support::whole(value))
+            } else {
+                quote!(value)
+            }
+        });
         let expected = format!("expected {}", kinds.join(" or "));
         self.deserialize(&quote! {
             let value = <::serde_json::Value as ::serde::Deserialize>::deserialize(input)?;
@@ -219,10 +225,7 @@ impl Parts<'_> {
                 let listed = listed.iter().filter(|value| can_be_a_tag(value)).map(constant);
                 quote!((#wire, #required, &[#(#listed),*]))
             });
-            let read = match holds_integers(&variant.shape) {
-                true => quote!(support::convert(support::whole(value.clone()))),
-                false => quote!(::serde::Deserialize::deserialize(value)),
-            };
+            let read = if holds_integers(&variant.shape) { quote!(support::convert(support::whole(value.clone()))) } else { quote!(::serde::Deserialize::deserialize(value)) };
             quote!(support::Candidate { members: &[#(#members),*], read: |value| #read.map(Self::#name) })
         });
         self.deserialize(&quote!(support::best_fit(input, &[#(#candidates),*])))
@@ -230,8 +233,8 @@ impl Parts<'_> {
 
     fn exact(&self, owner: &str, by: &str, of: &str) -> TokenStream {
         let Self { this, variants, tags, .. } = self;
-        let (owner, accessor) =
-            (ident(owner), format_ident!("exact_{}", names::stem(&names::snake(of))));
+        let owner = ident(owner);
+        let accessor = format_ident!("exact_{}", names::stem(&names::snake(of)));
         let docs = Docs::of("", &format!("`{of}` as the type that `{by}` chooses."))
             .and("# Errors\nIf the member does not have that type.");
         quote! {

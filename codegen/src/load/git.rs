@@ -113,7 +113,8 @@ pub(super) fn read(spec: &str) -> Result<BTreeMap<String, Result<Document>>> {
                 continue;
             };
             let path = format!("{prefix}{name}");
-            let (file, size) = (format!("{folder}{path}"), size.parse().unwrap_or(0));
+            let file = format!("{folder}{path}");
+            let size = size.parse().unwrap_or(0);
             let shown = format!("{revision}:{file}");
             let object = match mode {
                 LINK_MODE if path == SCHEMAS || belongs(&path) => {
@@ -128,14 +129,15 @@ pub(super) fn read(spec: &str) -> Result<BTreeMap<String, Result<Document>>> {
                 _ => Object { id: id.to_owned(), is_a_folder: kind == "tree", size },
             };
             if object.is_a_folder {
-                pending.extend(in_schemas(&path).then(|| (format!("{path}/"), object.id)));
+                if in_schemas(&path) {
+                    pending.push((format!("{path}/"), object.id));
+                }
             } else if belongs(&path) {
                 let from_root = Some(super::beside(&here, &file));
-                let document = match object.size > MAX_FILE_BYTES {
-                    true => Err(too_large(&shown)),
-                    false => {
-                        Document::new(shown, git(spec, &["cat-file", "blob", &object.id], "")?)
-                    }
+                let document = if object.size > MAX_FILE_BYTES {
+                    Err(too_large(&shown))
+                } else {
+                    Document::new(shown, git(spec, &["cat-file", "blob", &object.id], "")?)
                 };
                 documents.insert(path, document.map(|it| Document { file, from_root, ..it }));
             }

@@ -20,7 +20,8 @@ impl Lines {
 
     /// The line of the last step of `pointer` that exists.
     pub(crate) fn find(&self, pointer: &str) -> u64 {
-        let (mut line, mut node) = (1, self);
+        let mut line = 1;
+        let mut node = self;
         for step in pointer.split('/').skip(1) {
             match node.0.get(&step.replace("~1", "/").replace("~0", "~")) {
                 Some((found, inner)) => (line, node) = (*found, inner),

@@ -101,7 +101,9 @@ impl Sources {
                 let entry = entry.map_err(failed)?;
                 let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
                 if path == SCHEMAS || entry.file_type().map_err(failed)?.is_dir() {
-                    pending.extend(in_schemas(&path).then(|| format!("{path}/")));
+                    if in_schemas(&path) {
+                        pending.push(format!("{path}/"));
+                    }
                 } else if belongs(&path) {
                     documents.insert(path, Document::read(&entry.path()));
                 }
@@ -122,11 +124,16 @@ impl Sources {
 
     pub(crate) fn new(shown: &str, files: BTreeMap<String, Result<Document>>) -> Result<Self> {
         let catalogs: Vec<_> = files.keys().filter(|path| !in_schemas(path)).cloned().collect();
-        let (mut documents, mut unreadable) = (BTreeMap::new(), BTreeMap::new());
+        let mut documents = BTreeMap::new();
+        let mut unreadable = BTreeMap::new();
         for (path, file) in files {
             match file {
-                Ok(document) => drop(documents.insert(path, document)),
-                Err(error) => drop(unreadable.insert(path, error)),
+                Ok(document) => {
+                    documents.insert(path, document);
+                }
+                Err(error) => {
+                    unreadable.insert(path, error);
+                }
             }
         }
         match &catalogs[..] {
@@ -167,7 +174,9 @@ pub(crate) fn beside(path: &str, relative: &str) -> String {
     for step in relative.split('/') {
         match step {
             "." => {}
-            ".." if steps.last().is_some_and(|last| *last != "..") => drop(steps.pop()),
+            ".." if steps.last().is_some_and(|last| *last != "..") => {
+                steps.pop();
+            }
             step => steps.push(step),
         }
     }

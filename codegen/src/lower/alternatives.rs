@@ -34,8 +34,10 @@ impl Branch<'_> {
 
 impl<'a> Lowering<'a> {
     pub(super) fn alternatives(&mut self, schema: &Merged<'a>, naming: &Naming) -> Shape {
-        let (mut branches, mut nullable) = (Vec::new(), false);
-        let (mut states_null, mut budget) = (false, MAX_NESTED_BRANCHES);
+        let mut branches = Vec::new();
+        let mut nullable = false;
+        let mut states_null = false;
+        let mut budget = MAX_NESTED_BRANCHES;
         for whole in schema.branches(self.index(), naming) {
             let mut leaves = Vec::new();
             if self.leaves(&whole, naming, &mut Vec::new(), &mut budget, &mut leaves).is_none() {
@@ -48,11 +50,14 @@ impl<'a> Lowering<'a> {
             states_null |= stated_kinds(whole.head()).is_some_and(|kinds| kinds.contains("null"));
             leaves.retain(|leaf| leaf.kind().is_some() || leaf.kinds().is_none());
             states_null |= leaves.is_empty();
-            branches.extend((!leaves.is_empty()).then_some(Branch { whole, leaves }));
+            if !leaves.is_empty() {
+                branches.push(Branch { whole, leaves });
+            }
         }
-        let rules = match schema.has_bare_branches() {
-            true => schema.rules(self.index(), &["discriminator"]),
-            false => Rules::new(),
+        let rules = if schema.has_bare_branches() {
+            schema.rules(self.index(), &["discriminator"])
+        } else {
+            Rules::new()
         };
         let wholes: Vec<_> = branches.iter().map(|branch| branch.whole.clone()).collect();
         let kinds: BTreeSet<_> = branches.iter().flat_map(Branch::kinds).collect();
@@ -144,20 +149,20 @@ impl<'a> Lowering<'a> {
         naming: &Naming,
     ) -> Shape {
         let mut sharing = BTreeMap::<_, usize>::new();
-        branches
-            .iter()
-            .flat_map(Branch::kinds)
-            .for_each(|kind| *sharing.entry(kind).or_default() += 1);
+        for kind in branches.iter().flat_map(Branch::kinds) {
+            *sharing.entry(kind).or_default() += 1;
+        }
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for branch in branches {
             match Vec::from_iter(branch.kinds())[..] {
                 [kind] if sharing.get(&kind) == Some(&1) => {
                     groups.entry(kind).or_default().push(branch.whole);
                 }
-                _ => branch
-                    .leaves
-                    .into_iter()
-                    .for_each(|it| groups.entry(it.kind()).or_default().push(it)),
+                _ => {
+                    for leaf in branch.leaves {
+                        groups.entry(leaf.kind()).or_default().push(leaf);
+                    }
+                }
             }
         }
         let groups = groups.into_iter().map(|(kind, branches)| Group {
@@ -204,9 +209,10 @@ impl<'a> Lowering<'a> {
             },
             _ => {
                 let listed = values.iter().map(|(value, _)| value.value.clone()).collect();
-                match branches.iter().all(|branch| branch.values().is_some()) {
-                    true => rules.insert("enum".to_owned(), sorted(listed)),
-                    false => rules.insert("anyOf".to_owned(), Value::Array(facts)),
+                if branches.iter().all(|branch| branch.values().is_some()) {
+                    rules.insert("enum".to_owned(), sorted(listed))
+                } else {
+                    rules.insert("anyOf".to_owned(), Value::Array(facts))
                 };
                 return under(Shape::plain(scalar(kind)), rules);
             }

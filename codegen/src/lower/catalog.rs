@@ -143,10 +143,12 @@ impl<'l, 'a> Catalog<'l, 'a> {
             [RUST_NAME, "x-bma-channel", "x-bma-capability", "x-bma-idempotent-by"]
                 .map(|key| self.checked(node.text_at(key)).flatten().map(str::to_owned));
         let rust = names::pascal(node.naming(name));
-        let (direction, since) = (self.checked(direction(node)), self.checked(since(node)));
+        let direction = self.checked(direction(node));
+        let since = self.checked(since(node));
         let params = self.params(name, &rust, node);
         let result = self.result(name, &rust, node);
-        let (params, result) = (self.checked(params), self.checked(result));
+        let params = self.checked(params);
+        let result = self.checked(result);
         let listed = self.checked(node.items("errors")).unwrap_or_default();
         let errors = listed.into_iter().filter_map(|it| self.listed_error(name, it)).collect();
         let (params, exact) = params?;
@@ -216,7 +218,8 @@ impl<'l, 'a> Catalog<'l, 'a> {
         if let Some(structure) = node.get("paramStructure").filter(|it| it.value == "by-position") {
             self.types.faults().add(structure.unexpected("by-name"));
         }
-        let (mut declarations, mut facts) = (Declarations::new(), Map::new());
+        let mut declarations = Declarations::new();
+        let mut facts = Map::new();
         for listed in node.items("params")? {
             let param = self.param(listed);
             let Some((name, param)) = self.checked(param) else { continue };
@@ -261,7 +264,8 @@ impl<'l, 'a> Catalog<'l, 'a> {
         owner: &Naming,
         params: &Declarations<'a>,
     ) -> Result<String> {
-        let (mut variants, mapping) = (BTreeMap::new(), node.entries("mapping")?);
+        let mut variants = BTreeMap::new();
+        let mapping = node.entries("mapping")?;
         let wanted = mapping.iter().map(|(tag, it)| (names::pascal(tag), *tag, &it.place));
         let names = self.types.names(&wanted.collect::<Vec<_>>(), "a different value");
         for ((tag, reference), rust) in mapping.into_iter().zip(names) {
@@ -270,7 +274,8 @@ impl<'l, 'a> Catalog<'l, 'a> {
                 continue;
             };
             self.types.validate(&target.node);
-            let (shape, place) = (self.types.definition(&target), reference.place);
+            let shape = self.types.definition(&target);
+            let place = reference.place;
             variants.insert(
                 rust,
                 Variant { tag: tag.into(), shape, boxed: false, place, deprecated: None },
@@ -281,12 +286,13 @@ impl<'l, 'a> Catalog<'l, 'a> {
             let known = Some(name.text()?).filter(|name| params.contains_key(name));
             known.map(str::to_owned).ok_or_else(|| name.unexpected("the name of a param"))
         };
-        let (by, of) = (param("propertyName")?, param("param")?);
+        let by = param("propertyName")?;
+        let of = param("param")?;
         let naming =
             owner.inner(&format!("Exact{}", names::pascal(&of)), &format!(".{of} (exact)"));
         let (naming, _) = self.types.claim(&naming, &node.place);
-        let (rust, choice) =
-            (naming.rust.clone(), Choice::Sibling { owner: owner.rust.clone(), by, of });
+        let rust = naming.rust.clone();
+        let choice = Choice::Sibling { owner: owner.rust.clone(), by, of };
         self.types.define(naming, node, Kind::Union(Union { choice, variants }), Rules::new());
         Ok(rust)
     }

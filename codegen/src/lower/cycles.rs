@@ -25,7 +25,9 @@ fn unsized_types(contract: &Contract) -> BTreeMap<&str, BTreeSet<&str>> {
         contract.types.iter().map(|(name, def)| (name.as_str(), held(def))).collect();
     let mut holders = BTreeMap::<&str, Vec<&str>>::new();
     for (holder, inner) in &open {
-        inner.iter().for_each(|name| holders.entry(name).or_default().push(holder));
+        for name in inner {
+            holders.entry(name).or_default().push(holder);
+        }
     }
     let mut sized: Vec<_> =
         open.iter().filter(|(_, inner)| inner.is_empty()).map(|(name, _)| *name).collect();
@@ -41,7 +43,8 @@ fn unsized_types(contract: &Contract) -> BTreeMap<&str, BTreeSet<&str>> {
 }
 
 fn reaches(graph: &BTreeMap<&str, BTreeSet<&str>>, from: &str, to: &str) -> bool {
-    let (mut pending, mut seen) = (vec![from], BTreeSet::new());
+    let mut pending = vec![from];
+    let mut seen = BTreeSet::new();
     while let Some(name) = pending.pop() {
         if name == to {
             return true;
@@ -68,7 +71,9 @@ fn marks(def: &mut TypeDef) -> Vec<(&mut bool, &Shape)> {
 
 /// Boxes the variants that lead back to their union, and then the members of any cycle that is left.
 pub(crate) fn break_cycles(contract: &mut Contract) {
-    contract.types.values_mut().flat_map(marks).for_each(|(boxed, _)| *boxed = false);
+    for (boxed, _) in contract.types.values_mut().flat_map(marks) {
+        *boxed = false;
+    }
     for in_unions in [true, false] {
         let graph = unsized_types(contract);
         let mut cyclic = BTreeMap::new();

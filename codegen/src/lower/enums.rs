@@ -20,7 +20,8 @@ impl<'a> Lowering<'a> {
         branches: &[Merged<'a>],
         mut rules: Rules,
     ) -> (Kind, Rules) {
-        let (mut texts, mut codes) = (BTreeMap::new(), BTreeMap::new());
+        let mut texts = BTreeMap::new();
+        let mut codes = BTreeMap::new();
         for branch in branches {
             let Some(values) = branch.values() else {
                 let free = canonical(self.index(), branch.head());
@@ -44,9 +45,10 @@ impl<'a> Lowering<'a> {
                 }
             }
         }
-        match codes.is_empty() {
-            true => (Kind::Enum(self.listed(texts)), rules),
-            false => (Kind::Codes(self.listed(codes)), rules),
+        if codes.is_empty() {
+            (Kind::Enum(self.listed(texts)), rules)
+        } else {
+            (Kind::Codes(self.listed(codes)), rules)
         }
     }
 

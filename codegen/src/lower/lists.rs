@@ -9,9 +9,10 @@ use crate::model::{Form, Kind, Member, Rules, Shape};
 
 /// The schemas of the first items, and the schema of the rest, in today's spelling or the older.
 fn positions<'a>(part: &Node<'a>) -> (Vec<Node<'a>>, Option<Node<'a>>) {
-    match part.value["items"].is_array() {
-        true => (part.list("items"), part.get("additionalItems")),
-        false => (part.list("prefixItems"), part.get("items")),
+    if part.value["items"].is_array() {
+        (part.list("items"), part.get("additionalItems"))
+    } else {
+        (part.list("prefixItems"), part.get("items"))
     }
 }
 
@@ -44,7 +45,8 @@ impl<'a> Lowering<'a> {
             let item = Member::new(at.to_string(), entry.place.clone(), required, shape);
             Member { docs: entry.docs(), ..item }
         });
-        let (items, rest) = (items.collect(), schemas_at(count));
+        let items = items.collect();
+        let rest = schemas_at(count);
         let is_closed = rest.iter().any(|schema| *schema.value == false)
             || bounds("maxItems").any(|most| most <= count as f64);
         let rest = (!is_closed).then(|| self.inside(&rest, &naming.inner("Item", "[]")));

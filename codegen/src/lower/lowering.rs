@@ -167,7 +167,8 @@ impl<'a> Lowering<'a> {
         let Naming { rust, label, module, inline, .. } = naming;
         // A definition speaks for its type, even if that stands further inside it.
         let node = self.index.named(&rust).filter(|_| !inline).map_or(node, |it| &it.node);
-        let (docs, place) = (node.docs(), node.place.clone());
+        let docs = node.docs();
+        let place = node.place.clone();
         let deprecated = node.deprecation().filter(|_| !inline);
         let def = TypeDef { label, module, docs, place, inline, deprecated, rules, kind };
         self.contract.types.insert(rust, def);

@@ -77,7 +77,9 @@ impl<'a> Merged<'a> {
             borrowed: false,
             only: None,
         };
-        [head].into_iter().chain(more).for_each(|node| merged.add(index, node));
+        for node in [head].into_iter().chain(more) {
+            merged.add(index, node);
+        }
         merged
     }
 
@@ -134,7 +136,9 @@ impl<'a> Merged<'a> {
     /// The JSON types that it allows, stated or implied. None means any.
     pub(super) fn kinds(&self) -> Option<BTreeSet<&'static str>> {
         let with_integers = |mut kinds: BTreeSet<_>| {
-            kinds.extend(kinds.contains("number").then_some("integer"));
+            if kinds.contains("number") {
+                kinds.insert("integer");
+            }
             kinds
         };
         let stated = self.parts().filter_map(stated_kinds).map(with_integers);
@@ -200,7 +204,9 @@ impl<'a> Merged<'a> {
         let mut all = Rules::new();
         for (part, _) in self.parts.iter().filter(|(_, owner)| owner.is_none()) {
             combine(&mut all, rules(index, part, &["allOf"]));
-            all.extend((*part.value == false).then(|| ("not".to_owned(), true.into())));
+            if *part.value == false {
+                all.insert("not".to_owned(), true.into());
+            }
         }
         all
     }
@@ -235,7 +241,8 @@ impl<'a> Merged<'a> {
         for (part, owner) in &self.parts {
             for (name, schema) in part.map("properties") {
                 let declared = |schema: Node<'a>| {
-                    let (entry, owner) = (schema.clone(), owner.clone());
+                    let entry = schema.clone();
+                    let owner = owner.clone();
                     Declared { schemas: vec![schema], entry, owner, required: false }
                 };
                 match members.get_mut(name) {
@@ -248,7 +255,9 @@ impl<'a> Merged<'a> {
                             earlier.owner = None;
                         }
                     }
-                    _ => drop(members.insert(name, declared(schema))),
+                    _ => {
+                        members.insert(name, declared(schema));
+                    }
                 }
             }
         }

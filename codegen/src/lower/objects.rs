@@ -41,13 +41,15 @@ impl<'a> Lowering<'a> {
         if is_struct(schema, naming) {
             return self.enqueue(naming, schema.head(), Job::Object(schema.clone()));
         }
-        let (mut others, mut used) = (schema.all(OTHERS), OTHERS);
+        let mut others = schema.all(OTHERS);
+        let mut used = OTHERS;
         let facts = others.first().map_or(Value::Bool(true), |it| canonical(self.index(), it));
         if schema.head().map(PATTERNS).iter().any(|(_, it)| canonical(self.index(), it) != facts) {
             let note = "the values stay JSON, since their type depends on a pattern; \
                         `additionalProperties: false` gives them that of a lone pattern";
             self.note(&schema.head().place, note.to_owned());
-            (others, used) = (Vec::new(), "");
+            others = Vec::new();
+            used = "";
         }
         let values = self.inside(&others, &naming.inner("Value", "{}"));
         under(Shape::plain(Form::Map(Box::new(values))), schema.rules(self.index(), &[used]))

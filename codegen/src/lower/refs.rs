@@ -97,7 +97,9 @@ impl<'a> Index<'a> {
             keys: BTreeMap::new(),
             renamed: BTreeMap::new(),
         };
-        sources.unreadable.values().for_each(|error| faults.add(error.clone()));
+        for error in sources.unreadable.values() {
+            faults.add(error.clone());
+        }
         let mut found = Vec::new();
         for (path, document) in &sources.documents {
             let place = Place { file: document.shown.clone(), pointer: String::new() };
@@ -111,10 +113,14 @@ impl<'a> Index<'a> {
             found.iter().map(|(name, node)| (names::pascal(node.naming(name)), &**name)).collect();
         let got = names::distinct(&wanted);
         for (((wanted, label), (_, node)), rust) in wanted.into_iter().zip(&found).zip(got) {
-            let (key, node) = ((node.path, node.place.pointer.clone()), node.clone());
-            index.renamed.extend((wanted != rust).then(|| (rust.clone(), wanted)));
+            let key = (node.path, node.place.pointer.clone());
+            let node = node.clone();
+            if wanted != rust {
+                index.renamed.insert(rust.clone(), wanted);
+            }
             index.keys.insert(rust.clone(), key.clone());
-            let (label, module) = (label.to_owned(), names::snake(&stem(node.path)));
+            let label = label.to_owned();
+            let module = names::snake(&stem(node.path));
             let naming = Naming { rust, label, module, inline: false, copied: false };
             index.definitions.insert(key, Definition { naming, node });
         }
@@ -130,7 +136,9 @@ impl<'a> Index<'a> {
                 anchor => self.anchors.insert((node.path, anchor.unwrap_or(name)), node.clone()),
             };
         }
-        node.containers().iter().for_each(|inner| self.find_names(inner));
+        for inner in &node.containers() {
+            self.find_names(inner);
+        }
     }
 
     pub(super) fn root(&self, path: &str) -> Option<&Node<'a>> {
@@ -201,7 +209,8 @@ impl<'a> Index<'a> {
         let (mut naming, outer) = match owner {
             Some(owner) => (owner.naming.clone(), owner.node.place.pointer.len()),
             None => {
-                let (label, module) = (stem(node.path), names::snake(&stem(node.path)));
+                let label = stem(node.path);
+                let module = names::snake(&stem(node.path));
                 (Naming { module, ..Naming::in_catalog(names::pascal(&label), label) }, 0)
             }
         };

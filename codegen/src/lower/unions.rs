@@ -31,7 +31,8 @@ impl<'a> Lowering<'a> {
             (names::pascal(chosen), chosen, &own.as_ref().unwrap_or(node).place)
         });
         let names = self.names(&wanted.collect::<Vec<_>>(), RUST_NAME);
-        let (mut variants, mut shapes) = (BTreeMap::new(), BTreeMap::new());
+        let mut variants = BTreeMap::new();
+        let mut shapes = BTreeMap::new();
         for ((group, own), rust) in groups.iter().zip(&owns).zip(names) {
             let inner = naming.inner(&rust, &format!(".{}", group.name));
             let mut read = || self.of_one_kind(node, &group.branches, Rules::new(), &inner);

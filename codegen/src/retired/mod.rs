@@ -64,7 +64,8 @@ pub(crate) struct Retired(BTreeMap<u32, Layer>);
 
 impl Retired {
     pub(crate) fn read(contract: &Path) -> Result<Self> {
-        let (folder, mut layers) = (contract.join(FOLDER), BTreeMap::new());
+        let folder = contract.join(FOLDER);
+        let mut layers = BTreeMap::new();
         let entries = match fs::read_dir(&folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
             entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>),

@@ -92,7 +92,8 @@ fn members(
             continue;
         }
         let placeholder = member.required.then(|| emptiest(contract, &member.shape, 0)).flatten();
-        let (required, deprecated) = (placeholder.is_some(), removed.clone());
+        let required = placeholder.is_some();
+        let deprecated = removed.clone();
         now.insert(wire.clone(), Member { required, deprecated, placeholder, ..member.clone() });
         added.push((wire.clone(), member.rust.clone()));
     }

@@ -99,7 +99,10 @@ impl Assignments {
         };
         *holds -= 1;
         let was_open = *holds == 0 && all.remove(key).is_some() && assignment.check_open().is_ok();
-        was_open.then(|| assignment.end("the session was dropped")).is_some()
+        if was_open {
+            assignment.end("the session was dropped");
+        }
+        was_open
     }
 
     pub(crate) fn open(&self) -> Vec<(Key, Arc<Assignment>)> {
@@ -194,9 +197,9 @@ impl Assignment {
         let calls = lock(&self.calls);
         if self.check_open().is_ok() {
             self.phase.send_replace(Phase::Over(Error::refused(Code::SESSION_NOT_ACTIVE, why)));
-            calls
-                .running()
-                .for_each(|call| call.settle(Err(Error::new(ErrorKind::OutcomeUnknown, why))));
+            for call in calls.running() {
+                call.settle(Err(Error::new(ErrorKind::OutcomeUnknown, why)));
+            }
         }
     }
 
@@ -250,13 +253,18 @@ impl Assignment {
             return Err(Error::refused(Code::LEASE_EXPIRED, "that is not the session's lease"));
         }
         self.phase.send_if_modified(|phase| {
-            matches!(phase, Phase::Assigning).then(|| *phase = Phase::Ready).is_some()
+            let is_news = matches!(phase, Phase::Assigning);
+            if is_news {
+                *phase = Phase::Ready;
+            }
+            is_news
         });
         Ok(())
     }
 
     fn note_result(&self, result: Arc<ToolResultParams>, bytes: usize) -> Result<()> {
-        let (mut calls, id) = (lock(&self.calls), result.tool_call_id.as_str().into());
+        let mut calls = lock(&self.calls);
+        let id = result.tool_call_id.as_str().into();
         calls.get(&id).ok_or_else(|| Error::refused(Code::NOT_FOUND, "no such call"))?;
         if let Some(call) = calls.finish(&id, result.clone(), bytes) {
             self.note_settled(&id);
@@ -274,8 +282,11 @@ impl Assignment {
 
 impl Call {
     fn settle(&self, outcome: Result<Arc<ToolResultParams>>) {
-        self.outcome
-            .send_if_modified(|known| known.is_none().then(|| *known = Some(outcome)).is_some());
+        self.outcome.send_if_modified(|known| {
+            let is_first = known.is_none();
+            known.get_or_insert(outcome);
+            is_first
+        });
     }
 
     pub(crate) fn mark_sent(&self) {

@@ -53,7 +53,10 @@ struct Process {
 type Answered = oneshot::Sender<Result<Box<RawValue>>>;
 
 /// While it lives, the other processes send what there is on a topic.
-pub(crate) struct Following(Arc<Fleet>, Topic);
+pub(crate) struct Following {
+    fleet: Arc<Fleet>,
+    topic: Topic,
+}
 
 impl Fleet {
     pub(crate) fn queue(&self) -> Arc<RelayQueue> {
@@ -75,8 +78,9 @@ impl Fleet {
     /// Gives those that are new, and says whether any has gone.
     pub(crate) fn set_peers(&self, peers: &[u64]) -> (Vec<u64>, bool) {
         let State { peers: known, awaited, subscribers, last_loss, .. } = &mut *lock(&self.state);
-        let gone: BTreeMap<_, _>;
-        (*known, gone) = std::mem::take(known).into_iter().partition(|(it, _)| peers.contains(it));
+        let (kept, gone): (BTreeMap<_, _>, _) =
+            std::mem::take(known).into_iter().partition(|(peer, _)| peers.contains(peer));
+        *known = kept;
         let has_lost_any = !gone.is_empty();
         for (peer, process) in gone {
             *last_loss = Some(Instant::now());
@@ -96,9 +100,9 @@ impl Fleet {
         let new: Vec<_> = peers.iter().copied().filter(|peer| !known.contains_key(peer)).collect();
         for &peer in &new {
             known.insert(peer, Process::default());
-            subscribers
-                .keys()
-                .for_each(|id| self.post(peer, &RelayMessage::Follows(id.clone(), true)));
+            for id in subscribers.keys() {
+                self.post(peer, &RelayMessage::Follows(id.clone(), true));
+            }
         }
         awaited
             .get_or_insert_with(|| new.iter().copied().collect())
@@ -126,7 +130,9 @@ impl Fleet {
     }
 
     pub(crate) fn post_to_all(&self, message: impl Fn() -> RelayMessage) {
-        lock(&self.state).peers.keys().for_each(|peer| self.post(*peer, &message()));
+        for peer in lock(&self.state).peers.keys() {
+            self.post(*peer, &message());
+        }
     }
 
     pub(crate) fn note_executor(
@@ -136,8 +142,10 @@ impl Fleet {
         presence: Option<Presence>,
     ) {
         if let Some(process) = lock(&self.state).peers.get_mut(&peer) {
-            process.executors.remove(&executor_id);
-            process.executors.extend(presence.map(|presence| (executor_id, presence)));
+            match presence {
+                Some(presence) => process.executors.insert(executor_id, presence),
+                None => process.executors.remove(&executor_id),
+            };
         }
         self.on_change.notify_waiters();
     }
@@ -158,23 +166,30 @@ impl Fleet {
 
     pub(crate) fn follow(self: &Arc<Self>, topic: &Topic) -> Following {
         self.count_subscriber(topic, 1);
-        Following(self.clone(), topic.clone())
+        Following { fleet: self.clone(), topic: topic.clone() }
     }
 
     fn count_subscriber(&self, topic: &Topic, change: isize) {
         let State { peers, subscribers, .. } = &mut *lock(&self.state);
         let before = subscribers.remove(topic).unwrap_or(0);
         let count = before.saturating_add_signed(change);
-        subscribers.extend((count > 0).then(|| (topic.clone(), count)));
-        for peer in peers.keys().filter(|_| before == 0 || count == 0) {
-            self.post(*peer, &RelayMessage::Follows(topic.clone(), count > 0));
+        if count > 0 {
+            subscribers.insert(topic.clone(), count);
+        }
+        if before == 0 || count == 0 {
+            for peer in peers.keys() {
+                self.post(*peer, &RelayMessage::Follows(topic.clone(), count > 0));
+            }
         }
     }
 
     pub(crate) fn note_follower(&self, peer: u64, topic: Topic, follows: bool) {
         if let Some(process) = lock(&self.state).peers.get_mut(&peer) {
-            process.follows.remove(&topic);
-            process.follows.extend(follows.then_some(topic));
+            if follows {
+                process.follows.insert(topic);
+            } else {
+                process.follows.remove(&topic);
+            }
         }
     }
 
@@ -224,7 +239,9 @@ impl Fleet {
         let unsent = || Error::new(ErrorKind::Offline, "the call cannot be relayed now");
         let process = peers.get_mut(&peer).filter(|_| has_room).ok_or_else(unsent)?;
         *last_call += 1;
-        let (fleet, number, (answered, answer)) = (self.clone(), *last_call, oneshot::channel());
+        let fleet = self.clone();
+        let number = *last_call;
+        let (answered, answer) = oneshot::channel();
         let receipt = self.queue.post(peer, to_json(&RelayMessage::Ask(number, question)), true);
         process.calls.insert(number, (receipt, answered));
         self.relayed_calls.add_one();
@@ -239,12 +256,14 @@ impl Fleet {
 
     pub(crate) fn note_answer(&self, peer: u64, number: u64, answer: Result<Box<RawValue>>) {
         let call = lock(&self.state).peers.get_mut(&peer).and_then(|it| it.calls.remove(&number));
-        let _ = call.map(|(_, answered)| answered.send(answer));
+        if let Some((_, answered)) = call {
+            let _ = answered.send(answer);
+        }
     }
 }
 
 impl Drop for Following {
     fn drop(&mut self) {
-        self.0.count_subscriber(&self.1, -1);
+        self.fleet.count_subscriber(&self.topic, -1);
     }
 }

@@ -109,8 +109,9 @@ impl Leases {
 
     /// Renews the lease until another connection has taken it, and then closes this one.
     pub(crate) async fn keep(&self, connection: &Connection) {
-        let (executor_id, generation, mut pause) =
-            (connection.executor_id(), connection.generation(), self.round);
+        let executor_id = connection.executor_id();
+        let generation = connection.generation();
+        let mut pause = self.round;
         loop {
             sleep(pause).await;
             pause = Backoff::RETRY.delay(1).min(self.round);
@@ -221,8 +222,10 @@ impl Leases {
 
     /// Gives the executor of a closed connection what is left of its lease to come back.
     pub(crate) async fn run_out(self, connection: Arc<Connection>) {
-        for _ in 0..if connection.is_lease_spent() { 0 } else { ROUNDS_PER_LEASE } {
-            sleep(self.round).await;
+        if !connection.is_lease_spent() {
+            for _ in 0..ROUNDS_PER_LEASE {
+                sleep(self.round).await;
+            }
         }
         // If the store fails, the sweep does it later.
         let _ = self.expire(connection.executor_id(), connection.generation()).await;
@@ -267,7 +270,9 @@ impl Leases {
         if seen.values().any(|(_, rounds)| *rounds > 0) {
             self.logs.storage().require_writable().await?;
         }
-        for (executor_id, (version, _)) in seen.iter().filter(|(_, it)| it.1 >= ROUNDS_TO_EXPIRE) {
+        for (executor_id, (version, _)) in
+            seen.iter().filter(|(_, (_, rounds))| *rounds >= ROUNDS_TO_EXPIRE)
+        {
             // Each registration since then has a higher generation than this version.
             let _ = self.expire(executor_id, *version).await;
         }

@@ -46,12 +46,11 @@ pub(crate) struct Members {
 
 impl Members {
     pub(crate) fn new(logs: Arc<Logs>, settings: Settings) -> Arc<Self> {
-        let ((connections, fleet, refusals), leases) =
-            (Default::default(), Leases::new(logs.clone(), settings.lease));
+        let leases = Leases::new(logs.clone(), settings.lease);
         let members = Arc::new(Self {
-            connections,
-            fleet,
-            refusals,
+            connections: Default::default(),
+            fleet: Default::default(),
+            refusals: Default::default(),
             #[cfg(feature = "tools")]
             assignments: Assignments::default(),
             leases,
@@ -133,13 +132,16 @@ impl Members {
     /// Says whether it is the executor's newest connection, and closes the other. No call to the
     /// executor goes out ahead of what `greet` sends.
     pub(crate) fn join(&self, connection: &Arc<Connection>, greet: impl FnOnce()) -> bool {
-        let (mut connections, id) = (lock(&self.connections), connection.executor_id());
+        let mut connections = lock(&self.connections);
+        let id = connection.executor_id();
         if connections.get(id).is_some_and(|other| other.generation() > connection.generation()) {
             connection.close_as_replaced();
             return false;
         }
         greet();
-        connections.insert(id.clone(), connection.clone()).inspect(|old| old.close_as_replaced());
+        if let Some(old) = connections.insert(id.clone(), connection.clone()) {
+            old.close_as_replaced();
+        }
         self.fleet.post_to_all(|| RelayMessage::Executor(id.clone(), connection.presence()));
         self.fleet.on_change().notify_waiters();
         true
@@ -161,7 +163,8 @@ impl Members {
     }
 
     pub(crate) fn leave(&self, connection: &Arc<Connection>) {
-        let (mut connections, id) = (lock(&self.connections), connection.executor_id());
+        let mut connections = lock(&self.connections);
+        let id = connection.executor_id();
         if connections.get(id).is_some_and(|current| Arc::ptr_eq(current, connection)) {
             connections.remove(id);
             self.fleet.post_to_all(|| RelayMessage::Executor(id.clone(), None));

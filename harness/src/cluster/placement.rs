@@ -19,11 +19,23 @@ pub(crate) struct Placement {
     claims: Arc<Mutex<BTreeMap<String, usize>>>,
 }
 
-/// Agents that are yet to be tried, each with its room by the store.
-pub(crate) struct Candidates<'a>(&'a Placement, Vec<(Remote, i64)>);
+/// Agents that are yet to be tried.
+pub(crate) struct Candidates<'a> {
+    placement: &'a Placement,
+    untried: Vec<Candidate>,
+}
+
+struct Candidate {
+    executor: Remote,
+    /// By the store.
+    room: i64,
+}
 
 /// A place on an executor, for as long as a start is under way.
-pub(crate) struct Claim<'a>(&'a Placement, Remote);
+pub(crate) struct Claim<'a> {
+    placement: &'a Placement,
+    executor: Remote,
+}
 
 impl Placement {
     pub(crate) fn narrow(&mut self, filter: impl Fn(&Remote) -> bool + Send + Sync + 'static) {
@@ -38,7 +50,7 @@ impl Placement {
     }
 
     pub(crate) fn only(&self, executor: Remote) -> Candidates<'_> {
-        Candidates(self, vec![(executor, i64::MAX)])
+        Candidates { placement: self, untried: vec![Candidate { executor, room: i64::MAX }] }
     }
 
     pub(crate) async fn candidates(&self, members: &Arc<Members>) -> Result<Candidates<'_>> {
@@ -49,9 +61,10 @@ impl Placement {
         let with_room = |id: Arc<str>| {
             let executor = Remote::new(members, &id);
             let room = self.capacity_of(&executor)?.saturating_sub(*loads.get(&*id).unwrap_or(&0));
-            (room > 0).then_some((executor, room))
+            (room > 0).then_some(Candidate { executor, room })
         };
-        Ok(Candidates(self, members.ids().into_iter().rev().filter_map(with_room).collect()))
+        let untried = members.ids().into_iter().rev().filter_map(with_room).collect();
+        Ok(Candidates { placement: self, untried })
     }
 }
 
@@ -60,27 +73,30 @@ impl<'a> Iterator for Candidates<'a> {
 
     /// The one with the most room.
     fn next(&mut self) -> Option<Claim<'a>> {
-        let mut claims = lock(&self.0.claims);
-        let room = |(executor, room): &(Remote, i64)| {
+        let mut claims = lock(&self.placement.claims);
+        let room = |Candidate { executor, room }: &Candidate| {
             room.saturating_sub_unsigned(*claims.get(executor.id()).unwrap_or(&0) as u64)
         };
-        let best = (0..self.1.len()).max_by_key(|at| room(&self.1[*at]))?;
-        let (executor, _) = self.1.remove(best);
+        let best = (0..self.untried.len()).max_by_key(|at| room(&self.untried[*at]))?;
+        let executor = self.untried.remove(best).executor;
         *claims.entry(executor.id().to_owned()).or_default() += 1;
-        Some(Claim(self.0, executor))
+        Some(Claim { placement: self.placement, executor })
     }
 }
 
 impl Claim<'_> {
     pub(crate) fn executor(&self) -> &Remote {
-        &self.1
+        &self.executor
     }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        let mut claims = lock(&self.0.claims);
-        let rest = claims.remove_entry(self.1.id()).filter(|(_, count)| *count > 1);
-        claims.extend(rest.map(|(id, count)| (id, count - 1)));
+        let mut claims = lock(&self.placement.claims);
+        if let Some((id, count)) = claims.remove_entry(self.executor.id())
+            && count > 1
+        {
+            claims.insert(id, count - 1);
+        }
     }
 }

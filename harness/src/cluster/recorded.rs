@@ -83,7 +83,9 @@ impl<M: Recorded> Call<M> {
                 .transact(&self.session_id, |ledger, draft| M::before(&attempt, ledger, draft));
             match plan.await {
                 Ok(Plan::Send(ordinal)) => self.send(ordinal, in_flight, done),
-                Ok(Plan::Answer(result)) => drop(done.send(Ok(result))),
+                Ok(Plan::Answer(result)) => {
+                    let _ = done.send(Ok(result));
+                }
                 Ok(Plan::CloseFirst(reason)) => {
                     let close = SessionCloseParams::new(&*reason, &self.session_id);
                     match call::<m::SessionClose>(
@@ -95,7 +97,9 @@ impl<M: Recorded> Call<M> {
                     .await
                     {
                         Ok(_) => Self { has_closed_first: true, ..self }.run(in_flight, done).await,
-                        Err(error) => drop(done.send(Err(error))),
+                        Err(error) => {
+                            let _ = done.send(Err(error));
+                        }
                     }
                 }
                 Err(error) => {

@@ -23,7 +23,8 @@ const INTRODUCTIONS: Duration = Duration::from_secs(3);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
 
 pub(crate) fn start(members: &Arc<Members>) {
-    let (fleet, tasks) = (members.fleet().clone(), members.logs().tasks());
+    let fleet = members.fleet().clone();
+    let tasks = members.logs().tasks();
     tasks.spawn(keep_linked(
         Arc::downgrade(members),
         fleet.clone(),
@@ -44,18 +45,23 @@ async fn keep_linked(members: Weak<Members>, fleet: Arc<Fleet>, storage: Storage
         }
     }
     let relay = Relay::new(fleet.queue(), move |heard| {
-        members.upgrade().iter().for_each(|it| hear(it, &heard))
+        if let Some(members) = members.upgrade() {
+            hear(&members, &heard);
+        }
     });
-    let (mut failures, mut last_cause) = (0_u32, String::new());
+    let mut failures = 0_u32;
+    let mut last_cause = String::new();
     loop {
-        let (began, unlink) = (Instant::now(), Unlink(&fleet));
+        let began = Instant::now();
+        let unlink = Unlink(&fleet);
         let error = match storage.store().relay(&relay).await {
             Err(error) if !error.is_unsupported() => error,
             _ => return,
         };
         drop(unlink);
         if began.elapsed() > Duration::from_secs(60) {
-            (failures, last_cause) = (0, String::new());
+            failures = 0;
+            last_cause = String::new();
         }
         if std::mem::replace(&mut last_cause, error.to_string()) != last_cause {
             tracing::warn!(cause = ?last_cause, "other harness processes are out of reach");
@@ -69,9 +75,13 @@ fn hear(members: &Arc<Members>, heard: &Heard<'_>) {
     match *heard {
         Heard::Peers(peers) => {
             let (new, has_lost_any) = members.fleet().set_peers(peers);
-            new.into_iter().for_each(|peer| members.introduce_to(peer));
+            for peer in new {
+                members.introduce_to(peer);
+            }
             // It may have died between a commit and its notice.
-            has_lost_any.then(|| members.logs().wake(None));
+            if has_lost_any {
+                members.logs().wake(None);
+            }
         }
         Heard::Letter(from, text) => match serde_json::from_str(text) {
             Ok(message) => act_on(members, from, message),
@@ -85,10 +95,11 @@ fn act_on(members: &Arc<Members>, from: u64, message: RelayMessage) {
     match message {
         RelayMessage::Executor(id, presence) => {
             let generation = presence.as_ref().map_or(0, |presence| presence.generation);
-            members
-                .get(&id)
-                .filter(|ours| ours.generation() < generation)
-                .inspect(|it| it.close_as_replaced());
+            if let Some(ours) = members.get(&id)
+                && ours.generation() < generation
+            {
+                ours.close_as_replaced();
+            }
             fleet.note_executor(from, id, presence);
         }
         RelayMessage::AllTold => fleet.stop_awaiting(Some(from)),
@@ -97,7 +108,9 @@ fn act_on(members: &Arc<Members>, from: u64, message: RelayMessage) {
             members.logs().publish(&delta.session_id, Live::Delta(place, delta.clone()))
         }
         RelayMessage::Disconnect(id) => {
-            members.get(&id).iter().for_each(|it| it.close_as_drained())
+            if let Some(connection) = members.get(&id) {
+                connection.close_as_drained();
+            }
         }
         RelayMessage::HasNotices(id) => {
             if let Some(connection) = members.get(&id) {
@@ -126,12 +139,14 @@ async fn answer(members: &Arc<Members>, question: Question) -> Result<Box<RawVal
             &members.get(&executor_id).ok_or_else(offline)?.caller(&session_id).listed_session,
         ),
         #[cfg(feature = "tools")]
-        Question::Report(it) => to_raw(
-            &members
-                .assignments()
-                .take(&it.executor_id, &it.method, it.params.get())
-                .ok_or_else(offline)??,
-        ),
+        Question::Report(report) => {
+            let taken = members.assignments().take(
+                &report.executor_id,
+                &report.method,
+                report.params.get(),
+            );
+            to_raw(&taken.ok_or_else(offline)??)
+        }
         #[cfg(not(feature = "tools"))]
         Question::Report(_) => Err(offline()),
     }

@@ -114,8 +114,8 @@ impl Recorded for m::TurnStart {
         ledger: &mut Ledger,
         draft: &mut Draft<'_>,
     ) -> Planned<Self> {
-        let (turn_id, conflict) =
-            (&attempt.params.turn_id, |why| Err(Error::refused(Code::CONFLICT, why)));
+        let turn_id = &attempt.params.turn_id;
+        let conflict = |why| Err(Error::refused(Code::CONFLICT, why));
         let started_at = draft.position_of(ledger.conversation().turn_key(turn_id));
 
         let is_owner = attach_if_owner(attempt.to, ledger, draft)?;
@@ -147,8 +147,8 @@ impl Recorded for m::TurnStart {
                 Ok(Plan::Send(Ordinal::Uncounted))
             }
             (Some(_), _) => {
-                let (config, name) =
-                    (AgentTurnConfig::new(), ledger.conversation().session_ref().unwrap_or(""));
+                let config = AgentTurnConfig::new();
+                let name = ledger.conversation().session_ref().unwrap_or("");
                 Ok(Plan::Answer(TurnStartResult::new(true, config, name, true, turn_id)))
             }
             // A close makes the executor forget its turns, so a start must not cross one.
@@ -172,7 +172,8 @@ impl Recorded for m::TurnStart {
         ledger: &mut Ledger,
         draft: &mut Draft<'_>,
     ) {
-        let (turn_id, turns) = (&attempt.params.turn_id, ledger.turns_mut());
+        let turn_id = &attempt.params.turn_id;
+        let turns = ledger.turns_mut();
         match answer {
             Ok(TurnStartResult { accepted: true, executor_session_ref: name, .. }) => {
                 let fit = Some(name.as_str()).filter(|name| name.len() <= 8 * MAX_ID_BYTES);

@@ -45,8 +45,15 @@ impl<'a> Draft<'a> {
         now: u64,
         answers: &'a [Answer],
     ) -> Self {
-        let (entries, records, questions) = Default::default();
-        Self { session_id, next_position, now, entries, records, questions, answers }
+        Self {
+            session_id,
+            next_position,
+            now,
+            entries: Default::default(),
+            records: Default::default(),
+            questions: Default::default(),
+            answers,
+        }
     }
 
     /// With questions, the draft is void, and the step must be run again with their answers.
@@ -84,7 +91,9 @@ impl<'a> Draft<'a> {
             return Some(entry.position);
         }
         let answer = self.answer_on(&key);
-        self.questions.extend(answer.is_none().then_some(Question::PositionOfKey(key)));
+        if answer.is_none() {
+            self.questions.push(Question::PositionOfKey(key));
+        }
         answer?
     }
 

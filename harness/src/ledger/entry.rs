@@ -26,7 +26,7 @@ use serde_json::value::RawValue;
 pub struct Entry {
     /// Its place in the log. Positions start at 0, have no gaps, and start over only after a delete.
     pub position: u64,
-    /// By the clock of the process that stored it. Entries of release 0.1 have none.
+    /// By the clock of the process that stored it. Entries from a store of format 1 have none.
     #[serde(serialize_with = "as_timestamp")]
     pub stored_at: Option<SystemTime>,
     /// What happened.
@@ -262,8 +262,9 @@ impl StoredEvent {
     pub(crate) fn of_lost_turn(session_id: &str, turn_id: &str, why: &str) -> [Self; 2] {
         let code = AgentErrorCode::AgentUnavailable;
         failure_events(code.as_str(), why, StopReasonType::EndTurn).map(|event| {
-            let (session_id, turn_id, event_id) =
-                (session_id.into(), turn_id.into(), new_id("evt"));
+            let session_id = session_id.into();
+            let turn_id = turn_id.into();
+            let event_id = new_id("evt");
             Self { session_id, turn_id, event_id, sequence: None, event, idempotency_key: None }
         })
     }

@@ -35,11 +35,14 @@ fn failed<T>(kind: ErrorKind) -> Result<T> {
     Err(Error::new(kind, ""))
 }
 
-struct Session(Ledger, Draft<'static>);
+struct Session {
+    ledger: Ledger,
+    draft: Draft<'static>,
+}
 
 impl Session {
     fn new() -> Self {
-        Self(Ledger::default(), Draft::new("s", 0, 0, &[]))
+        Self { ledger: Ledger::default(), draft: Draft::new("s", 0, 0, &[]) }
     }
 
     /// `answer` is used if the call is sent.
@@ -52,9 +55,9 @@ impl Session {
         let id = &bma_executor_rpc::ids::new_id("call");
         let attempt =
             Attempt::<M> { to, params, id, intent: Intent::Plain, has_closed_first: true };
-        let plan = M::before(&attempt, &mut self.0, &mut self.1)?;
+        let plan = M::before(&attempt, &mut self.ledger, &mut self.draft)?;
         if let Plan::Send(ordinal) = plan {
-            M::after(&attempt, ordinal, &mut answer, &mut self.0, &mut self.1);
+            M::after(&attempt, ordinal, &mut answer, &mut self.ledger, &mut self.draft);
         }
         Ok(plan)
     }
@@ -78,12 +81,12 @@ impl Session {
     fn say(&mut self, caller: Caller<'_>, sequence: i64) -> Result<i64> {
         let params = json!({"session_id": "s", "turn_id": "t", "event_id": format!("e{sequence}"),
             "sequence": sequence, "event": {"type": "agent.message", "content": []}});
-        self.0.attach(caller, &mut self.1)?;
-        reports::event(&Received::parse(&to_raw(&params)?)?, &mut self.0, &mut self.1)
+        self.ledger.attach(caller, &mut self.draft)?;
+        reports::event(&Received::parse(&to_raw(&params)?)?, &mut self.ledger, &mut self.draft)
     }
 
     fn running(&self) -> Vec<&str> {
-        self.0.turns().running().map(|id| &**id).collect()
+        self.ledger.turns().running().map(|id| &**id).collect()
     }
 }
 
@@ -94,8 +97,8 @@ fn the_next_event_is_stored_a_repeat_is_acked_and_a_gap_is_named() {
     assert_eq!([1, 2, 1].map(|sequence| session.say(on(0, 1), sequence).unwrap()), [1, 2, 2]);
     let gap = session.say(on(0, 1), 4).unwrap_err();
     assert_eq!(gap.rpc_error().unwrap().data.as_ref().unwrap().expected_sequence, Some(3));
-    assert_eq!(session.1.next_position(), 4);
-    assert_eq!(Ledger::parse(&to_json(&session.0)).unwrap(), session.0);
+    assert_eq!(session.draft.next_position(), 4);
+    assert_eq!(Ledger::parse(&to_json(&session.ledger)).unwrap(), session.ledger);
 }
 
 #[test]
@@ -103,9 +106,9 @@ fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone_and_then_never_
     let mut session = Session::new();
     session.start(on(0, 1), "t", false).unwrap();
     assert_eq!(session.start(on(1, 1), "u", true).unwrap_err().code(), Some(Code::CONFLICT));
-    session.0.expire("a", 1, &mut session.1);
+    session.ledger.expire("a", 1, &mut session.draft);
     // Its start, its input, an error and the idle event.
-    assert_eq!((session.0.holder(), session.1.next_position()), (None, 4));
+    assert_eq!((session.ledger.holder(), session.draft.next_position()), (None, 4));
     let back = Caller { listed_session: true, process: 1, ..on(0, 2) };
     assert!(matches!(session.start(back, "t", true), Ok(Plan::Answer(_))));
 }
@@ -124,14 +127,14 @@ fn a_start_in_doubt_is_sent_again_only_to_the_process_that_would_remember_it() {
 fn the_last_owners_restart_fails_no_turn_of_the_next_and_its_own_is_remembered() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).and(session.start(on(0, 7), "u", true)).unwrap();
-    session.0.expire("a", 7, &mut session.1);
+    session.ledger.expire("a", 7, &mut session.draft);
     session.start(on(1, 1), "v", true).unwrap();
     assert_eq!(
-        (session.running(), session.0.abandoned_on(&EXECUTORS[0])),
+        (session.running(), session.ledger.abandoned_on(&EXECUTORS[0])),
         (vec!["v"], vec!["u".into()])
     );
 
-    session.0 =
+    session.ledger =
         Ledger::parse(r#"{"format": 1, "owner": "b", "generation": 1, "lost_at": 7}"#).unwrap();
     session.start(on(1, 1), "w", true).unwrap();
     assert_eq!(session.running(), ["w"]);
@@ -141,9 +144,9 @@ fn the_last_owners_restart_fails_no_turn_of_the_next_and_its_own_is_remembered()
 fn an_old_connection_cannot_expire_or_write_over_a_new_one() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).unwrap();
-    session.0.attach(Caller { listed_session: true, ..on(0, 5) }, &mut session.1).unwrap();
-    session.0.expire("a", 1, &mut session.1);
-    assert!(session.running() == ["t"] && !session.0.expects_delta(on(0, 1), "t"));
+    session.ledger.attach(Caller { listed_session: true, ..on(0, 5) }, &mut session.draft).unwrap();
+    session.ledger.expire("a", 1, &mut session.draft);
+    assert!(session.running() == ["t"] && !session.ledger.expects_delta(on(0, 1), "t"));
     assert!(session.say(on(0, 1), 1).unwrap_err().is_retryable());
 }
 
@@ -152,14 +155,14 @@ fn no_start_is_sent_until_an_unanswered_close_is_settled() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).unwrap();
     session.close(failed(ErrorKind::Offline));
-    assert_eq!(*session.0.conversation().stage(), Stage::Open);
+    assert_eq!(*session.ledger.conversation().stage(), Stage::Open);
     session.close(failed(ErrorKind::OutcomeUnknown));
     session.close(failed(ErrorKind::Offline));
     assert_eq!(session.start(on(0, 1), "u", true).unwrap(), Plan::CloseFirst("done".into()));
 
     session.close(Ok(SessionCloseResult::new(false)));
     session.start(on(0, 1), "u", true).unwrap();
-    reports::session_ended(on(0, 1), "done", &mut session.0, &mut session.1);
+    reports::session_ended(on(0, 1), "done", &mut session.ledger, &mut session.draft);
     assert_eq!(session.running(), ["u"]);
 }
 
@@ -177,7 +180,8 @@ fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
             intent: Intent::Guarded,
             has_closed_first: true,
         };
-        let plan = TurnInput::before(&attempt, &mut session.0, &mut Draft::new("s", 2, 0, &log));
+        let plan =
+            TurnInput::before(&attempt, &mut session.ledger, &mut Draft::new("s", 2, 0, &log));
         plan.err().and_then(|error| error.code())
     });
     assert_eq!(refusals, [Some(Code::CONFLICT), Some(Code::CONFLICT), None]);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// A time that moves costs the store an index entry, so within a turn it moves this often at most.
 const GRAIN: u64 = 1_000_000;
 
-/// Release 0.1 has neither, and drops both.
+/// A session from a store of format 1 has neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Times {

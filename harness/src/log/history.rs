@@ -74,9 +74,10 @@ pub(crate) async fn page(
     Ok(page.finish())
 }
 
-/// Searches a log that release 0.1 has closed before, once.
+/// Searches the log, once, for a session that was closed in a store of format 1.
 async fn find_start(log: &SessionLog, end: u64) -> Result<u64> {
-    let (mut start, mut reader) = (0, Reader::new(log, 0..end));
+    let mut start = 0;
+    let mut reader = Reader::new(log, 0..end);
     while let Some(entries) = reader.next().await? {
         let closes = entries.filter(|(_, json)| is_an_asked_close(&Record::from_json(json)));
         start = closes.last().map_or(start, |(position, _)| position + 1);

@@ -24,14 +24,25 @@ pub(crate) struct Logs {
 }
 
 /// A session's log, for as long as it is needed.
-pub(crate) struct OpenLog(Arc<SessionLog>, Arc<Logs>);
+pub(crate) struct OpenLog {
+    log: Arc<SessionLog>,
+    logs: Arc<Logs>,
+}
 
 impl Logs {
     pub(crate) fn new(storage: Storage, observer: Arc<dyn Observer>) -> Arc<Self> {
-        let (in_use, tasks) = Default::default();
-        let logs = Arc::new(Self { in_use, storage: storage.clone(), observer, tasks });
+        let logs = Arc::new(Self {
+            in_use: Default::default(),
+            storage: storage.clone(),
+            observer,
+            tasks: Default::default(),
+        });
         let watcher = Arc::downgrade(&logs);
-        let changed = move |id: Option<&str>| watcher.upgrade().iter().for_each(|it| it.wake(id));
+        let changed = move |id: Option<&str>| {
+            if let Some(logs) = watcher.upgrade() {
+                logs.wake(id);
+            }
+        };
         logs.tasks.spawn(async move { storage.store().watch(&changed).await });
         logs
     }
@@ -51,7 +62,7 @@ impl Logs {
             let log = SessionLog::new(records, self.observer.clone(), self.tasks.clone());
             in_use.entry(session_id.into()).or_insert(log.into()).clone()
         });
-        OpenLog(log, self.clone())
+        OpenLog { log, logs: self.clone() }
     }
 
     /// [`SessionLog::transact`], tried once.
@@ -89,20 +100,28 @@ impl Logs {
     }
 
     pub(crate) fn publish(&self, session_id: &str, live: Live) {
-        lock(&self.in_use).get(session_id).inspect(|log| log.publish(|| live));
+        if let Some(log) = lock(&self.in_use).get(session_id) {
+            log.publish(|| live);
+        }
     }
 
     /// Tells subscribers that another process has changed one log, or with `None` any.
     pub(crate) fn wake(&self, store_id: Option<&str>) {
-        let (in_use, wake) =
-            (lock(&self.in_use), |log: &Arc<SessionLog>| log.publish(|| Live::Reached(u64::MAX)));
+        let in_use = lock(&self.in_use);
+        let wake = |log: &Arc<SessionLog>| log.publish(|| Live::Reached(u64::MAX));
         match store_id.map(|id| id.strip_prefix(SESSION_PREFIX)) {
-            Some(id) => id.and_then(|id| in_use.get(id)).into_iter().for_each(wake),
+            Some(id) => {
+                if let Some(log) = id.and_then(|id| in_use.get(id)) {
+                    wake(log);
+                }
+            }
             None => {
                 // In an order of their own, so that a simulation can replay it.
                 let mut all: Vec<_> = in_use.values().collect();
                 all.sort_unstable_by_key(|log| log.id());
-                all.into_iter().for_each(wake);
+                for log in all {
+                    wake(log);
+                }
             }
         }
     }
@@ -112,16 +131,16 @@ impl Deref for OpenLog {
     type Target = SessionLog;
 
     fn deref(&self) -> &SessionLog {
-        &self.0
+        &self.log
     }
 }
 
 impl Drop for OpenLog {
     fn drop(&mut self) {
-        if self.0.is_at_rest() {
-            let mut in_use = lock(&self.1.in_use);
-            if Arc::strong_count(&self.0) == 2 {
-                in_use.remove(self.0.id());
+        if self.log.is_at_rest() {
+            let mut in_use = lock(&self.logs.in_use);
+            if Arc::strong_count(&self.log) == 2 {
+                in_use.remove(self.log.id());
             }
         }
     }

@@ -66,8 +66,7 @@ pub(crate) struct SessionLog {
 
 impl SessionLog {
     pub(crate) fn new(records: Records, observer: Arc<dyn Observer>, tasks: Arc<Tasks>) -> Self {
-        let (cached, live) = Default::default();
-        Self { records, cached, live, observer, tasks }
+        Self { records, cached: Default::default(), live: Default::default(), observer, tasks }
     }
 
     pub(crate) fn id(&self) -> &str {
@@ -83,14 +82,16 @@ impl SessionLog {
     }
 
     pub(crate) fn publish(&self, update: impl FnOnce() -> Live) {
-        let _ = self.live.get().map(|live| live.send(update()));
+        if let Some(live) = self.live.get() {
+            let _ = live.send(update());
+        }
     }
 
     /// Whether no turn holds it, as far as is known without waiting.
     pub(crate) fn is_at_rest(&self) -> bool {
         self.cached
             .try_lock()
-            .is_ok_and(|it| it.as_ref().is_none_or(|(_, it)| it.holder().is_none()))
+            .is_ok_and(|cached| cached.as_ref().is_none_or(|(_, ledger)| ledger.holder().is_none()))
     }
 
     pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
@@ -122,7 +123,8 @@ impl SessionLog {
         mut step: impl FnMut(&mut Ledger, &mut Draft<'_>) -> Result<T>,
     ) -> Result<T> {
         let give_up = (!patience.is_zero()).then(|| Instant::now() + patience);
-        let (mut cached, mut failures) = (self.cached.lock().await, 0);
+        let mut cached = self.cached.lock().await;
+        let mut failures = 0;
         loop {
             match self.commit(&mut cached, &mut step).await {
                 Err(error)
@@ -186,7 +188,8 @@ impl SessionLog {
             let keys: Vec<_> = keys.map(Question::PositionOfKey).collect();
             let holder = ledger.holder().cloned();
             let commit = Commit { holder, active_at, entries, ..self.records.step(version, state) };
-            let (version, committed) = (commit.version, self.records.commit(commit).await);
+            let version = commit.version;
+            let committed = self.records.commit(commit).await;
             // A commit that failed may have happened.
             if !committed.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))? {
                 Box::pin(self.records.look_up(keys, &mut answers)).await?;
@@ -212,9 +215,12 @@ impl SessionLog {
             }
             let entry = Entry { position, stored_at: Some(from_micros(time)), record };
             self.observer.stored(self.id(), &entry);
-            self.publish(|| match are_small {
-                true => Live::Stored(Place { position, ..first }, entry),
-                false => Live::Reached(position + 1),
+            self.publish(|| {
+                if are_small {
+                    Live::Stored(Place { position, ..first }, entry)
+                } else {
+                    Live::Reached(position + 1)
+                }
             });
         }
     }

@@ -34,45 +34,56 @@ pub(crate) trait DynStore: Send + Sync {
 }
 
 /// Something that has a store, and the way to it.
-impl<P: Send + Sync, S: Store> DynStore for (Arc<P>, fn(&P) -> &S) {
+pub(crate) struct StoreOf<P, S> {
+    pub(crate) owner: Arc<P>,
+    pub(crate) store_of: fn(&P) -> &S,
+}
+
+impl<P, S> StoreOf<P, S> {
+    fn store(&self) -> &S {
+        (self.store_of)(&self.owner)
+    }
+}
+
+impl<P: Send + Sync, S: Store> DynStore for StoreOf<P, S> {
     fn load<'a>(&'a self, id: &'a str) -> Call<'a, Option<Versioned>> {
-        Box::pin(self.1(&self.0).load(id))
+        Box::pin(self.store().load(id))
     }
 
     fn commit(&self, commit: Commit) -> Call<'_, Committed> {
-        Box::pin(self.1(&self.0).commit(commit))
+        Box::pin(self.store().commit(commit))
     }
 
     fn read<'a>(&'a self, id: &'a str, from: u64, limit: usize) -> Call<'a, Vec<Arc<str>>> {
-        Box::pin(self.1(&self.0).read(id, from, limit))
+        Box::pin(self.store().read(id, from, limit))
     }
 
     fn find<'a>(&'a self, id: &'a str, key: &'a str) -> Call<'a, Option<u64>> {
-        Box::pin(self.1(&self.0).find(id, key))
+        Box::pin(self.store().find(id, key))
     }
 
     fn list_open<'a>(&'a self, holder: Option<&'a str>) -> Call<'a, Vec<(String, String)>> {
-        Box::pin(self.1(&self.0).list_open(holder))
+        Box::pin(self.store().list_open(holder))
     }
 
     fn watch<'a>(&'a self, changed: Changed<'a>) -> BoxFuture<'a, ()> {
-        Box::pin(self.1(&self.0).watch(changed))
+        Box::pin(self.store().watch(changed))
     }
 
     fn list<'a>(&'a self, below: (u64, &'a str), limit: usize) -> Call<'a, Vec<Listed>> {
-        Box::pin(self.1(&self.0).list(below, limit))
+        Box::pin(self.store().list(below, limit))
     }
 
     fn can_erase(&self) -> bool {
-        self.1(&self.0).can_erase()
+        self.store().can_erase()
     }
 
     fn erase<'a>(&'a self, id: &'a str, version: u64) -> Call<'a, bool> {
-        Box::pin(self.1(&self.0).erase(id, version))
+        Box::pin(self.store().erase(id, version))
     }
 
     fn relay<'a>(&'a self, relay: &'a Relay) -> Call<'a, ()> {
-        Box::pin(self.1(&self.0).relay(relay))
+        Box::pin(self.store().relay(relay))
     }
 }
 

@@ -93,7 +93,10 @@ impl Subscription {
             backlog: VecDeque::new(),
             store_has_more: true,
         };
-        let updates = stream::unfold((reader, kept), async |mut it| Some((it.0.next().await?, it)));
+        let updates = stream::unfold((reader, kept), async |(mut reader, kept)| {
+            let update = reader.next().await?;
+            Some((update, (reader, kept)))
+        });
         Self(updates.fuse().take_until(logs.tasks().stopped()).boxed())
     }
 
@@ -189,8 +192,7 @@ impl Reader {
         let Ok(loaded) = self.log.stored().await else { return Some(false) };
         let end = loaded.map(|(_, ledger)| end_of(&ledger));
         let created_at = end.map(|end| end.created_at);
-        // Release 0.1 drops the time, and that is no delete.
-        if is_known && self.created_at != created_at && created_at != Some(None) {
+        if is_known && self.created_at != created_at {
             return None;
         }
         self.created_at = created_at;

@@ -76,10 +76,12 @@ impl Gate {
     pub(crate) async fn admit(&self, token: &str) -> Result<Identity> {
         // Every token is compared, so the time does not tell which one matched.
         let matches = |known: &str| bool::from(known.as_bytes().ct_eq(token.as_bytes()));
-        let fixed = self
-            .tokens
-            .iter()
-            .fold(None, |found, (known, it)| matches(known).then_some(it).or(found));
+        let mut fixed = None;
+        for (known, identity) in &self.tokens {
+            if matches(known) {
+                fixed = Some(identity);
+            }
+        }
         match (fixed, &self.authenticate) {
             (Some(identity), _) if !token.is_empty() => Ok(identity.clone()),
             (None, Some(authenticate)) if !token.is_empty() => authenticate(token.to_owned()).await,

@@ -88,7 +88,9 @@ impl Server {
             loop {
                 let place = server.lobby.clone().acquire_owned().await.ok();
                 match accept(&listener).await {
-                    Ok(stream) => drop(tokio::spawn(server.clone().serve(stream, None, place))),
+                    Ok(stream) => {
+                        tokio::spawn(server.clone().serve(stream, None, place));
+                    }
                     Err(error) => {
                         tracing::warn!(%error, "accept failed");
                         sleep(ACCEPT_PAUSE).await;
@@ -123,7 +125,8 @@ impl Server {
         self.gate.require_a_way_in()?;
         self.tasks().start_waiting();
         Ok(axum::routing::get(async move |mut request: axum::extract::Request| {
-            let (upgrading, request) = (hyper::upgrade::on(&mut request), request.map(drop));
+            let upgrading = hyper::upgrade::on(&mut request);
+            let request = request.map(drop);
             let verdict = timeout(UPGRADE_TIMEOUT, self.judge_upgrade(&request, None)).await;
             let verdict = verdict.unwrap_or(Err(StatusCode::SERVICE_UNAVAILABLE));
             let response = verdict.map_or_else(refusal, |admitted| {

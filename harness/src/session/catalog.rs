@@ -30,11 +30,11 @@ pub struct SessionInfo {
     pub id: String,
     /// The executor that was last sent a turn for it, or `None` if its state cannot be read.
     pub owner: Option<String>,
-    /// When its first turn was sent, unless release 0.1 has written it.
+    /// When its first turn was sent, unless that was in a store of format 1.
     #[serde(serialize_with = "as_timestamp")]
     pub created_at: Option<SystemTime>,
     /// When its log last grew. Within a turn this moves once a second. For a session that has not
-    /// been used since release 0.1, it is when the store was migrated.
+    /// been used since its store had format 1, it is when the store was migrated.
     #[serde(serialize_with = "as_timestamp")]
     pub active_at: SystemTime,
     /// Whether a turn is open.
@@ -91,13 +91,18 @@ pub(crate) async fn list(
 
 pub(crate) async fn prune(members: &Arc<Members>, idle_since: SystemTime) -> Result<u64> {
     removal::require_erase(members)?;
-    let (mut next, mut count) = (Some(format!("{}:", micros(idle_since))), 0);
+    let mut next = Some(format!("{}:", micros(idle_since)));
+    let mut count = 0;
     while let Some(cursor) = next {
         let page = list(members, Some(&cursor), PRUNED_PAGE).await?;
-        let idle = page.sessions.into_iter().filter(|it| !it.has_open_turn && it.owner.is_some());
+        let idle = page
+            .sessions
+            .into_iter()
+            .filter(|session| !session.has_open_turn && session.owner.is_some());
         let deletes = stream::iter(idle).map(|it| delete_if_idle(members, it));
         let deleted: Vec<_> = deletes.buffer_unordered(PRUNED_AT_A_TIME).try_collect().await?;
-        (next, count) = (page.next, count + deleted.into_iter().map(u64::from).sum::<u64>());
+        next = page.next;
+        count += deleted.into_iter().map(u64::from).sum::<u64>();
     }
     Ok(count)
 }

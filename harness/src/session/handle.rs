@@ -127,7 +127,8 @@ impl Session {
     /// [`ErrorKind::Storage`], or [`ErrorKind::Invalid`] unless `limit` is from 1 to 1,000.
     pub async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
         catalog::check_limit(limit)?;
-        let (log, mut entries) = (self.members.logs().open(&self.id), Vec::new());
+        let log = self.members.logs().open(&self.id);
+        let mut entries = Vec::new();
         let length = log.stored().await?.map_or(0, |(_, ledger)| ledger.next_position());
         let wanted = length.saturating_sub(from).min(limit as u64) as usize;
         while entries.len() < wanted {

@@ -29,7 +29,9 @@ pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<
     let abandoned = logs.change(session_id, |ledger, draft| {
         let is_held = ledger.holder() == Some(&holder);
         let turns: Vec<_> = ledger.turns().ids().filter(|_| is_held).cloned().collect();
-        is_held.then(|| ledger.abandon("the turn was abandoned", draft));
+        if is_held {
+            ledger.abandon("the turn was abandoned", draft);
+        }
         turns
     });
     let abandoned = abandoned.await?;
@@ -57,7 +59,10 @@ pub(super) async fn delete(
             .map(|()| length.is_none_or(|it| ledger.next_position() <= it + added))
     };
     let ledger = members.logs().change(session_id, |ledger, _| ledger.clone()).await?;
-    let (true, Some(owner)) = (is_meant(&ledger, 0)?, ledger.owner()) else { return Ok(false) };
+    let Some(owner) = ledger.owner() else { return Ok(false) };
+    if !is_meant(&ledger, 0)? {
+        return Ok(false);
+    }
 
     // Or the next turn under this id would go on with what an executor holds.
     close_on_earlier_owners(members, session_id, &ledger, DELETED).await?;

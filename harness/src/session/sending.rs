@@ -63,7 +63,9 @@ impl<'a> Sending<'a> {
 
     pub(super) async fn run(mut self) -> Result<Sent> {
         let give_up = Instant::now() + self.members.settings().request_timeout;
-        let (mut in_doubt, mut failures, mut losses) = (None, 0, 0);
+        let mut in_doubt = None;
+        let mut failures = 0;
+        let mut losses = 0;
         loop {
             let error = match Box::pin(self.attempt()).await {
                 Ok(sent) => return Ok(sent),
@@ -72,7 +74,8 @@ impl<'a> Sending<'a> {
             let is_pooled = matches!(self.destination, Destination::Pool(_));
             let is_passing = match error.kind() {
                 ErrorKind::OutcomeUnknown => {
-                    (in_doubt, losses) = (Some(error.clone()), losses + 1);
+                    in_doubt = Some(error.clone());
+                    losses += 1;
                     losses < MAX_ATTEMPTS_IF_LARGE || to_json(&self.start).len() <= LARGE_BYTES
                 }
                 ErrorKind::Offline | ErrorKind::Storage => in_doubt.is_some(),
@@ -118,8 +121,8 @@ impl<'a> Sending<'a> {
         {
             return Ok(self.sent(&logged.turn_id, read_ledger().await?.owner().map_or("", |id| id)));
         }
-        let (owner, is_repeat) =
-            (owner_in(self.members, &ledger), ledger.turns().is_open(own_turn));
+        let owner = owner_in(self.members, &ledger);
+        let is_repeat = ledger.turns().is_open(own_turn);
         let wants_to_move = match (self.destination, &owner) {
             (Destination::Owner, _) => false,
             (_, Err(_)) => true,
@@ -196,7 +199,8 @@ impl<'a> Sending<'a> {
             let cancel = TurnCancelParams::new(&self.start.session_id, &**turn_id);
             executor.call::<TurnCancel>(&cancel, CallMode::Plain).await?;
         }
-        let (result, earlier_ref) = (result?, ledger.conversation().session_ref());
+        let result = result?;
+        let earlier_ref = ledger.conversation().session_ref();
         let goes_on = result.resumed || earlier_ref == Some(&result.executor_session_ref);
         let rebuilt_context = !goes_on && result.context_rebuilt == Some(true);
         let lost_context = !goes_on && !rebuilt_context && earlier_ref.is_some();

@@ -41,7 +41,8 @@ fn expect<T: PartialEq + Debug>(promise: &str, found: T, expected: T) -> Result<
     if found == expected {
         return Ok(());
     }
-    let (found, expected) = (format!("{found:?}"), format!("{expected:?}"));
+    let found = format!("{found:?}");
+    let expected = format!("{expected:?}");
     Err(StoreError::rejected(format!("{promise}: expected {expected:.200}, found {found:.200}")))
 }
 
@@ -91,7 +92,8 @@ async fn versions_hold(store: &impl Store) -> Result<(), StoreError> {
 }
 
 async fn keys_are_unique(store: &impl Store) -> Result<(), StoreError> {
-    let (id, other) = (&new_id("check"), &new_id("check"));
+    let id = &new_id("check");
+    let other = &new_id("check");
     store.commit(step(id, 1, 0, &["", "", "a"])).await?;
     let repeated = store.commit(step(id, 2, 3, &["b", "a"])).await?;
     expect("a known key is refused", repeated, Committed::Conflict)?;
@@ -109,7 +111,9 @@ async fn text_survives(store: &impl Store) -> Result<(), StoreError> {
     let json = format!("{{\"b\" :1.0,\"a\":\"\\u0000 é {}\",\"a\":1e400}}", "x".repeat(2 << 20));
     let mut commit = step(&odd, 1, 0, &[&odd]);
     commit.state.clone_from(&json);
-    commit.entries.iter_mut().for_each(|entry| entry.json = json.as_str().into());
+    for entry in &mut commit.entries {
+        entry.json = json.as_str().into();
+    }
     store.commit(commit).await?;
     let loaded = store.load(&odd).await?;
     expect("a state comes back as it was", loaded, Some(Versioned::new(1, json.clone())))?;
@@ -144,7 +148,8 @@ async fn long_logs_keep_apart(store: &impl Store) -> Result<(), StoreError> {
 }
 
 async fn open_sessions_are_listed(store: &impl Store) -> Result<(), StoreError> {
-    let (id, holders) = (new_id("check"), [new_id("holder\0"), new_id("holder")]);
+    let id = new_id("check");
+    let holders = [new_id("holder\0"), new_id("holder")];
     for (version, holder) in (1..).zip([holders.first(), holders.last(), None]) {
         let holder_id = holder.map(|holder| holder.as_str().into());
         store.commit(Commit { holder: holder_id, ..step(&id, version, 0, &[]) }).await?;
@@ -179,7 +184,8 @@ async fn active_states_are_listed(store: &impl Store) -> Result<(), StoreError> 
         return Ok(());
     }
     // A stretch of the past that no other check has.
-    let (prefix, base) = (new_id("check"), fastrand::u64(1 << 32..micros_now().max(1 << 33)));
+    let prefix = new_id("check");
+    let base = fastrand::u64(1 << 32..micros_now().max(1 << 33));
     let id = |name: &str| format!("{prefix}{name}");
     for (name, version, time) in [
         ("B", 1, Some(5)),
@@ -213,7 +219,8 @@ async fn logs_are_erased(store: &impl Store) -> Result<(), StoreError> {
     if !store.can_erase() {
         return Ok(());
     }
-    let (id, high) = (&new_id("check"), micros_now());
+    let id = &new_id("check");
+    let high = micros_now();
     let neighbour = &format!("{id}0");
     let first = |version, keys| Commit {
         is_first: true,
@@ -262,21 +269,27 @@ async fn letters_are_relayed(store: &impl Store) -> Result<(), StoreError> {
     let mark = new_id("check");
     let letters =
         ["é".repeat(20_000), String::new(), String::new()].map(|it| format!("\"{mark}{it}\""));
-    let (queue, greeted) = (Arc::new(RelayQueue::default()), std::sync::Mutex::new(Vec::new()));
-    let (bag, texts, (arrived, mut arrivals)) =
-        (queue.clone(), letters.clone(), mpsc::unbounded_channel());
+    let queue = Arc::new(RelayQueue::default());
+    let greeted = std::sync::Mutex::new(Vec::new());
+    let bag = queue.clone();
+    let texts = letters.clone();
+    let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let writer = Relay::new(queue, move |heard| {
         let (Heard::Peers(peers), mut greeted) = (heard, bma_executor_rpc::sync::lock(&greeted))
         else {
             return;
         };
         for peer in peers.iter().filter(|peer| !greeted.contains(*peer)) {
-            texts.iter().for_each(|text| drop(bag.post(*peer, text.clone(), true)));
+            for text in &texts {
+                drop(bag.post(*peer, text.clone(), true));
+            }
         }
         *greeted = peers.to_vec();
     });
     let reader = Relay::new(Arc::default(), move |heard| match heard {
-        Heard::Letter(_, text) if text.contains(&mark) => drop(arrived.send(text.to_owned())),
+        Heard::Letter(_, text) if text.contains(&mark) => {
+            let _ = arrived.send(text.to_owned());
+        }
         _ => {}
     });
     let mut got = Vec::new();

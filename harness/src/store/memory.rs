@@ -81,15 +81,20 @@ impl Store for MemoryStore {
             return Ok(Committed::Conflict);
         }
         if let Some(time) = commit.active_at {
-            stored.active_at.replace(time).map(|last| active.remove(&(last, commit.id.clone())));
+            if let Some(last) = stored.active_at.replace(time) {
+                active.remove(&(last, commit.id.clone()));
+            }
             active.insert((time, commit.id.clone()));
         }
-        (stored.version, stored.state) = (commit.version, commit.state);
+        stored.version = commit.version;
+        stored.state = commit.state;
         if stored.holder != commit.holder {
             if let Some(holder) = std::mem::replace(&mut stored.holder, commit.holder.clone()) {
                 open.remove(&(holder, commit.id.clone()));
             }
-            open.extend(commit.holder.map(|holder| (holder, commit.id)));
+            if let Some(holder) = commit.holder {
+                open.insert((holder, commit.id));
+            }
         }
         Ok(Committed::Done)
     }
@@ -136,9 +141,14 @@ impl Store for MemoryStore {
     async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
         let mut tables = lock(&self.0);
         let is_meant = tables.sessions.get(id).is_some_and(|stored| stored.version == version);
-        if let Some((id, stored)) = is_meant.then(|| tables.sessions.remove_entry(id)).flatten() {
-            stored.holder.as_ref().map(|holder| tables.open.remove(&(holder.clone(), id.clone())));
-            stored.active_at.map(|time| tables.active.remove(&(time, id)));
+        if is_meant && let Some((id, stored)) = tables.sessions.remove_entry(id) {
+            if let Some(holder) = &stored.holder {
+                tables.open.remove(&(holder.clone(), id.clone()));
+            }
+            if let Some(time) = stored.active_at {
+                tables.active.remove(&(time, id));
+            }
+
             // A long log is freed outside the lock.
             drop(tables);
         }

@@ -111,7 +111,8 @@ impl RelayQueue {
     }
 
     pub(crate) fn post(&self, to: u64, text: String, is_urgent: bool) -> Receipt {
-        let (mut contents, receipt) = (lock(&self.contents), Receipt::default());
+        let mut contents = lock(&self.contents);
+        let receipt = Receipt::default();
         contents.bytes += text.len();
         contents.is_urgent |= is_urgent;
         contents.letters.push_back(Letter { to, text, receipt: receipt.clone() });
@@ -133,7 +134,9 @@ impl RelayQueue {
         if let Some(due) = last_taken.map(|last| last + PACE).filter(|due| *due > Instant::now()) {
             let _ = timeout_at(due, until(&self.on_post, || lock(&self.contents).is_urgent)).await;
         }
-        let (mut contents, mut batch, mut bytes) = (lock(&self.contents), Vec::new(), 0);
+        let mut contents = lock(&self.contents);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         while bytes < BATCH_BYTES
             && let Some(letter) = contents.letters.pop_front()
         {
@@ -142,7 +145,8 @@ impl RelayQueue {
             batch.push(letter);
         }
         contents.bytes -= bytes;
-        (contents.is_urgent, contents.last_taken) = (contents.bytes > 0, Some(Instant::now()));
+        contents.is_urgent = contents.bytes > 0;
+        contents.last_taken = Some(Instant::now());
         batch
     }
 }

@@ -75,7 +75,9 @@ impl Intake {
         }
         waiting.retain(|(_, done)| !done.is_closed());
 
-        let (mut ids, mut bytes, mut rows) = (HashSet::new(), 0, 0);
+        let mut ids = HashSet::new();
+        let mut bytes = 0;
+        let mut rows = 0;
         let joins = |(commit, _): &&Queued| {
             let has_room = bytes < MAX_GROUP_BYTES && rows < MAX_GROUP_ENTRIES;
             bytes +=

@@ -180,8 +180,15 @@ pub struct Commit {
 impl Commit {
     /// Of a state alone.
     pub(crate) fn of(id: impl Into<Arc<str>>, version: u64, state: String) -> Self {
-        let (holder, active_at, entries) = Default::default();
-        Self { id: id.into(), version, is_first: false, state, holder, active_at, entries }
+        Self {
+            id: id.into(),
+            version,
+            is_first: false,
+            state,
+            holder: Default::default(),
+            active_at: Default::default(),
+            entries: Default::default(),
+        }
     }
 
     /// The version that must be stored, 0 being none.
@@ -264,9 +271,10 @@ impl From<StoreError> for Error {
             return Self::new(ErrorKind::Invalid, error);
         }
         tracing::warn!(cause = ?error.message, "the store failed");
-        match error.kind == Failure::Rejected {
-            true => Self::refused(JsonRpcErrorCode::INVALID_PARAMS, "the store rejected it"),
-            false => Self::caused(ErrorKind::Storage, "the store failed", error),
+        if error.kind == Failure::Rejected {
+            Self::refused(JsonRpcErrorCode::INVALID_PARAMS, "the store rejected it")
+        } else {
+            Self::caused(ErrorKind::Storage, "the store failed", error)
         }
     }
 }

@@ -56,7 +56,9 @@ impl ToolRequest {
     }
 
     pub(super) fn into_params(mut self, session_id: &str) -> Result<ToolCallParams> {
-        self.0.iter_mut().for_each(|params| session_id.clone_into(&mut params.session_id));
+        if let Ok(params) = &mut self.0 {
+            session_id.clone_into(&mut params.session_id);
+        }
         self.0
     }
 }

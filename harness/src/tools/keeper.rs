@@ -46,7 +46,8 @@ async fn listing(executor: &Remote, session_id: &str) -> Result<(u64, bool)> {
 
 /// From the executor's acceptance on. Ends when it has lost the session, with the reason.
 pub(super) async fn until_lost(executor: &Remote, session_id: &str) -> &'static str {
-    let (members, mut known) = (executor.members(), generation(executor));
+    let members = executor.members();
+    let mut known = generation(executor);
     loop {
         until(members.fleet().on_change(), || known.is_none() || generation(executor) != known)
             .await;

@@ -49,8 +49,8 @@ impl ToolSession {
         adjust: impl FnOnce(SessionAssignParams) -> SessionAssignParams,
     ) -> Result<Self> {
         require_ids([session_id])?;
-        let (members, key): (_, Key) =
-            (executor.members(), (executor.id().into(), session_id.into()));
+        let members = executor.members();
+        let key: Key = (executor.id().into(), session_id.into());
         members.introductions(Some(executor.id())).await?;
         let _following = members.fleet().follow(&Topic::ReportsOf(key.0.clone(), key.1.clone()));
         let assignment = members.assignments().hold(&key);

@@ -57,7 +57,8 @@ async fn answer(socket: &mut Socket, bytes: usize, count: usize) -> Result<()> {
 pub(crate) fn round_trip_rate(in_flight: usize, count: usize) -> Result<f64> {
     let (listener, address) = loopback()?;
     let sender = async move {
-        let (mut socket, began) = (connect(address).await?, Instant::now());
+        let mut socket = connect(address).await?;
+        let began = Instant::now();
         for _ in 0..in_flight {
             socket.feed(Message::text("x".repeat(EVENT_BYTES))).await?;
         }
@@ -70,9 +71,11 @@ pub(crate) fn round_trip_rate(in_flight: usize, count: usize) -> Result<f64> {
 
 /// Microseconds from before the send to after the receipt, one frame at a time.
 pub(crate) fn one_way_times(count: usize) -> Result<Vec<f64>> {
-    let ((listener, address), (arrived, mut arrivals)) = (loopback()?, mpsc::unbounded_channel());
+    let (listener, address) = loopback()?;
+    let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let sender = async move {
-        let (mut socket, frame) = (connect(address).await?, Message::text("x".repeat(DELTA_BYTES)));
+        let mut socket = connect(address).await?;
+        let frame = Message::text("x".repeat(DELTA_BYTES));
         let mut times = Vec::new();
         for _ in 0..count {
             let sent = Instant::now();

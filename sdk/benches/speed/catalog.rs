@@ -54,13 +54,14 @@ impl Filled {
 
     /// The median microseconds of each.
     pub(crate) fn times(&self) -> Result<[f64; 3]> {
-        let (mut times, mut after) = ([const { Vec::new() }; 3], None);
+        let mut times = [const { Vec::new() }; 3];
+        let mut after = None;
         self.runtime.block_on(async {
             for _ in 0..SAMPLES {
                 let began = Instant::now();
                 after = self.harness.sessions(after.as_deref(), 50).await?.next;
-                let (listed, session) =
-                    (began.elapsed(), self.harness.pool().session(&fastrand::u64(..).to_string()));
+                let listed = began.elapsed();
+                let session = self.harness.pool().session(&fastrand::u64(..).to_string());
                 session.send("1").await?;
                 let placed = began.elapsed() - listed;
                 await_end(&session).await;

@@ -29,7 +29,9 @@ impl AgentHandler for Streamer {
         let part = "x".repeat(TEXT_BYTES / DELTAS_PER_MESSAGE);
         for _ in 0..turn.text().parse()? {
             let mut message = turn.message();
-            (0..DELTAS_PER_MESSAGE).for_each(|_| message.push(&part));
+            for _ in 0..DELTAS_PER_MESSAGE {
+                message.push(&part);
+            }
             message.finish().await?;
             turn.flush().await?;
         }
@@ -41,13 +43,15 @@ impl AgentHandler for Streamer {
 async fn time_a_turn(session: Session, messages: usize) -> Result<(f64, f64)> {
     let began = Instant::now();
     session.send(messages.to_string()).await?;
-    let (sent, mut updates) = (began.elapsed(), session.subscribe(0));
+    let sent = began.elapsed();
+    let mut updates = session.subscribe(0);
     while updates.next().await.is_some_and(|update| update.turn_outcome().is_none()) {}
     Ok((sent.as_secs_f64(), began.elapsed().as_secs_f64()))
 }
 
 async fn measure(harness: Harness) -> Result<[f64; 2]> {
-    let (executor, mut sends) = (harness.wait_for("e").await?, Vec::new());
+    let executor = harness.wait_for("e").await?;
+    let mut sends = Vec::new();
     let new_session = || executor.session(&fastrand::u64(..).to_string());
     for _ in 0..SENDS {
         sends.push(time_a_turn(new_session(), 0).await?.0 * 1e6);
@@ -57,8 +61,10 @@ async fn measure(harness: Harness) -> Result<[f64; 2]> {
 
 /// The median microseconds of a `send`, and the events per second of a streaming turn.
 pub(crate) fn send_and_stream(url: &str, caller: Caller) -> Result<[f64; 2]> {
-    let ((listener, address), (report, reported)) = (loopback()?, oneshot::channel());
-    let (url, other_url) = (url.to_owned(), url.to_owned());
+    let (listener, address) = loopback()?;
+    let (report, reported) = oneshot::channel();
+    let other_url = url.to_owned();
+    let url = url.to_owned();
     let agent =
         async move { Ok(client(&format!("ws://{address}"), "token", Streamer).run().await?) };
     let holder = async move {

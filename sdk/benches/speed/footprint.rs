@@ -101,11 +101,12 @@ pub(crate) fn sessions(count: usize) -> Result<[f64; 3]> {
             turns.buffer_unordered(AT_A_TIME).try_collect::<()>()
         };
         run(0..AT_A_TIME).await?;
-        let (resident, before, began) =
-            (agent.kib("VmRSS")?, agent.kib("RssAnon")?, Instant::now());
+        let resident = agent.kib("VmRSS")?;
+        let before = agent.kib("RssAnon")?;
+        let began = Instant::now();
         run(AT_A_TIME..AT_A_TIME + count).await?;
-        let (micros, bytes) =
-            (began.elapsed().as_secs_f64() * 1e6, (agent.kib("RssAnon")? - before) * 1024.0);
+        let micros = began.elapsed().as_secs_f64() * 1e6;
+        let bytes = (agent.kib("RssAnon")? - before) * 1024.0;
         Ok([resident / 1024.0, bytes / count as f64, micros / count as f64])
     })
 }
@@ -114,7 +115,8 @@ pub(crate) fn sessions(count: usize) -> Result<[f64; 3]> {
 pub(crate) fn executors(count: usize) -> Result<[f64; 2]> {
     let mut harness = Process::spawn(&count.to_string())?;
     let url = harness.line()?;
-    let (before, began) = (harness.kib("RssAnon")?, Instant::now());
+    let before = harness.kib("RssAnon")?;
+    let began = Instant::now();
     block_on(async {
         for id in 0..count {
             let client = client(&url, &id.to_string(), Talker(None));

@@ -31,7 +31,8 @@ impl AgentHandler for Recaller {
 
 /// Milliseconds for `turn.history()`, and for `Store::read` with each entry decoded.
 pub(crate) fn times(entries: usize) -> Result<[f64; 2]> {
-    let ((listener, address), (report, mut reports)) = (loopback()?, mpsc::unbounded_channel());
+    let (listener, address) = loopback()?;
+    let (report, mut reports) = mpsc::unbounded_channel();
     let agent = async move {
         Ok(client(&format!("ws://{address}"), "token", Recaller(report))
             .event_window(128)
@@ -49,7 +50,8 @@ pub(crate) fn times(entries: usize) -> Result<[f64; 2]> {
             session.send(entries.to_string()).await?;
             while updates.next().await.is_some_and(|update| update.turn_outcome().is_none()) {}
         }
-        let (began, mut log) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut log = Vec::new();
         while log.len() < entries {
             let page = store.read("session:s", log.len() as u64, 500).await?;
             (!page.is_empty()).then_some(()).ok_or("the log is short")?;

@@ -43,7 +43,8 @@ fn compare<const N: usize>(
     for (at, (name, target)) in rows.into_iter().enumerate() {
         let (ours, baseline) =
             rounds.iter().map(|(ours, baseline)| (ours[at], baseline[at])).unzip();
-        let (ours, baseline) = (percentile(ours, 0.5), percentile(baseline, 0.5));
+        let ours = percentile(ours, 0.5);
+        let baseline = percentile(baseline, 0.5);
         println!("| {name} | {ours:.1} | {baseline:.1} | {:.2} | {target} |", ours / baseline);
     }
     Ok(())
@@ -86,7 +87,8 @@ fn many_sessions(store: &str, url: Option<&str>) -> Result<()> {
     if !is_wanted(&rows) {
         return Ok(());
     }
-    let (many, few) = (catalog::Filled::new(url, 100_000)?, catalog::Filled::new(url, 10_000)?);
+    let many = catalog::Filled::new(url, 100_000)?;
+    let few = catalog::Filled::new(url, 10_000)?;
     compare(rows, || many.times(), || few.times())
 }
 
@@ -100,8 +102,8 @@ fn main() -> Result<()> {
     for (sessions, name, count, target) in
         [(1, "1 session", 10_000, "0.85 or more"), (32, "32 sessions", 96_000, "0.5 or more")]
     {
-        let (rate, cost) =
-            (format!("Acked events/s, {name}"), format!("Processor µs per event, {name}"));
+        let rate = format!("Acked events/s, {name}");
+        let cost = format!("Processor µs per event, {name}");
         compare(
             [(&rate, target), (&cost, "")],
             || with_cost(count, |count| Ok(in_memory(Load::new(sessions, count / sessions))?[0])),

@@ -69,7 +69,8 @@ pub(crate) fn event_rate<P: AgentPlatform>(
     platform: impl Future<Output = Result<P>> + Send + 'static,
     load: &Load,
 ) -> Result<f64> {
-    let ((listener, mut address), (done, mut finished)) = (loopback()?, mpsc::unbounded_channel());
+    let (listener, mut address) = loopback()?;
+    let (done, mut finished) = mpsc::unbounded_channel();
     let Load { sessions, events, window, round_trip, outbox } = load.clone();
     let agent = async move {
         if !round_trip.is_zero() {
@@ -114,9 +115,11 @@ async fn slow_path(to: SocketAddr, delay: Duration) -> Result<SocketAddr> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move {
-        let (near, far) = (listener.accept().await?.0, TcpStream::connect(to).await?);
+        let near = listener.accept().await?.0;
+        let far = TcpStream::connect(to).await?;
         near.set_nodelay(true).and(far.set_nodelay(true))?;
-        let ((from_near, to_near), (from_far, to_far)) = (near.into_split(), far.into_split());
+        let (from_near, to_near) = near.into_split();
+        let (from_far, to_far) = far.into_split();
         tokio::try_join!(carry(from_near, to_far, delay), carry(from_far, to_near, delay))
     });
     Ok(address)
@@ -130,7 +133,9 @@ struct Streamer {
 
 impl AgentHandler for Streamer {
     async fn run_turn(&self, turn: Turn) -> std::result::Result<(), AgentError> {
-        let (id, text, mut times) = (turn.next_event_id(), "x".repeat(TEXT_BYTES), Vec::new());
+        let id = turn.next_event_id();
+        let text = "x".repeat(TEXT_BYTES);
+        let mut times = Vec::new();
         let mut arrivals = self.arrivals.lock().await;
         turn.flush().await?;
         for _ in 0..self.count {
@@ -146,8 +151,8 @@ impl AgentHandler for Streamer {
 /// Microseconds from before `Turn::delta` to after `Subscription::next`, one delta at a time.
 pub(crate) fn delta_times(count: usize) -> Result<Vec<f64>> {
     let (listener, address) = loopback()?;
-    let ((arrived, arrivals), (report, mut reports)) =
-        (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    let (arrived, arrivals) = mpsc::unbounded_channel();
+    let (report, mut reports) = mpsc::unbounded_channel();
     let streamer = Streamer { count, arrivals: Mutex::new(arrivals), report };
     let agent =
         async move { Ok(client(&format!("ws://{address}"), "token", streamer).run().await?) };

@@ -84,8 +84,10 @@ async fn chat(options: Options) -> Result<(), Box<dyn Error>> {
         "Start an agent with:\n  export BMA_WS_URL={url} BMA_WS_TOKEN={shown_token}"
     ));
 
-    let (mut updates, mut lines) = (session.subscribe(0), typed_lines());
-    let (mut is_connected, mut has_input) = (false, true);
+    let mut updates = session.subscribe(0);
+    let mut lines = typed_lines();
+    let mut is_connected = false;
+    let mut has_input = true;
     let mut interrupt = Box::pin(tokio::signal::ctrl_c());
     loop {
         tokio::select! {

@@ -81,7 +81,9 @@ impl<W: Write> Screen<W> {
                 if !self.is_mid_line {
                     self.write(label(delta.event_type == EventDeltaType::AgentThinking));
                 }
-                self.streaming.iter_mut().for_each(|(_, shown)| shown.push_str(&delta.text));
+                if let Some((_, shown)) = &mut self.streaming {
+                    shown.push_str(&delta.text);
+                }
                 self.write(&delta.text);
             }
             Update::Stored(entry) => {
@@ -168,8 +170,8 @@ impl<W: Write> Screen<W> {
 
 fn prompt(request: &InteractionRequestParams) -> String {
     let Some(question) = &request.question else {
-        let (tool, input) =
-            (request.tool_name.as_deref().unwrap_or("the tool"), json!(request.tool_input));
+        let tool = request.tool_name.as_deref().unwrap_or("the tool");
+        let input = json!(request.tool_input);
         return format!("? Allow {tool} {input}\ny = yes, a = always, n = no, or type why not");
     };
     let options = question.options.iter().flatten().zip(1..);
@@ -203,8 +205,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_agents_text_stays_text_and_is_shown_once() {
         let mut test = TestSession::start(Hostile).await.unwrap();
-        let (mut updates, mut screen) =
-            (test.session().subscribe(0), Screen::new(Vec::new(), 0, false));
+        let mut updates = test.session().subscribe(0);
+        let mut screen = Screen::new(Vec::new(), 0, false);
         crate::user::act(test.session(), "hi", &mut screen).await;
         test.interaction().await.unwrap();
         crate::user::act(test.session(), "too risky", &mut screen).await;

@@ -54,7 +54,8 @@ pub(crate) fn edit(
 ) -> Result<String, ToolError> {
     let _alone = CHANGING.lock();
     let text = folder.read(&input.path, MAX_FILE_BYTES)?;
-    let (mut old, mut new) = (input.old_string, input.new_string);
+    let mut old = input.old_string;
+    let mut new = input.new_string;
     // A model writes plain line ends, whatever the file has.
     if !text.contains(&old) && text.contains("\r\n") {
         [old, new] = [old, new].map(|it| it.replace("\r\n", "\n").replace('\n', "\r\n"));

@@ -29,7 +29,9 @@ fn walk(
     if dir.metadata(here(&from))?.is_file() {
         return Ok((from.parent().unwrap_or(&from).to_owned(), vec![from]));
     }
-    let (mut files, mut unread, mut walked) = (Vec::new(), vec![from.clone()], 0);
+    let mut files = Vec::new();
+    let mut unread = vec![from.clone()];
+    let mut walked = 0;
     while let Some(parent) = unread.pop().filter(|_| !call.is_stopped()) {
         for entry in dir.read_dir(here(&parent)).into_iter().flatten().flatten() {
             let path = parent.join(entry.file_name());
@@ -55,8 +57,8 @@ pub(crate) fn glob(
     input: GlobInput,
     call: &ToolContext,
 ) -> Result<String, ToolError> {
-    let (wanted, (from, files)) =
-        (matcher(&input.pattern)?, walk(folder, input.path.as_deref(), call)?);
+    let wanted = matcher(&input.pattern)?;
+    let (from, files) = walk(folder, input.path.as_deref(), call)?;
     let found =
         files.iter().filter(|path| wanted.is_match(path.strip_prefix(&from).unwrap_or(path)));
     Ok(cut(found.map(|path| path.to_string_lossy()).collect::<Vec<_>>().join("\n")))
@@ -70,7 +72,8 @@ pub(crate) fn grep(
 ) -> Result<String, ToolError> {
     let pattern = regex::Regex::new(&input.pattern).map_err(ToolError::for_model)?;
     let wanted = matcher(&format!("**/{}", input.glob.as_deref().unwrap_or("*")))?;
-    let (files, mut found) = (walk(folder, input.path.as_deref(), call)?.1, Vec::new());
+    let files = walk(folder, input.path.as_deref(), call)?.1;
+    let mut found = Vec::new();
     for path in files.iter().filter(|path| wanted.is_match(path)).take_while(|_| !call.is_stopped())
     {
         let text = folder.read(path, MAX_FILE_BYTES).unwrap_or_default();

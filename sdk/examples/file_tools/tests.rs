@@ -10,7 +10,8 @@ use crate::{Folder, with_file_tools};
 
 /// The folder is `inside`, under the temporary one.
 async fn start() -> Result<(tempfile::TempDir, ToolSession)> {
-    let (outside, harness) = (tempfile::tempdir().unwrap(), Harness::new(MemoryStore::new()));
+    let outside = tempfile::tempdir().unwrap();
+    let harness = Harness::new(MemoryStore::new());
     std::fs::create_dir(outside.path().join("inside")).unwrap();
     let folder = Folder::open(&outside.path().join("inside")).unwrap();
     tokio::spawn(with_file_tools(Client::over(harness.pair("e")), folder).run());
@@ -58,7 +59,8 @@ async fn each_tool_answers_in_text() -> Result<()> {
 #[tokio::test]
 async fn no_path_leads_out_of_the_folder() -> Result<()> {
     let (outside, session) = start().await?;
-    let (secret, inside) = (outside.path().join("secret"), outside.path().join("inside"));
+    let secret = outside.path().join("secret");
+    let inside = outside.path().join("inside");
     std::fs::write(&secret, "hunter2").unwrap();
     for (name, target) in [("up", ".."), ("file", "../secret"), ("new", "../made"), ("circle", ".")]
     {

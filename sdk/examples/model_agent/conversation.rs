@@ -36,9 +36,11 @@ pub(crate) async fn from_input(
 ) -> Result<Message, AgentError> {
     let setting = turn.params().metadata.as_ref().and_then(|all| all.get("model_input_images"));
     let takes_images = setting.is_none_or(|setting| setting != "false");
-    let (mut text, mut images) = (input.text(), Vec::new());
+    let mut text = input.text();
+    let mut images = Vec::new();
     for block in input.iter().filter(|block| block.text.is_none()) {
-        let (name, bytes) = (block.name.as_deref().unwrap_or("a file"), turn.file(block).await?);
+        let name = block.name.as_deref().unwrap_or("a file");
+        let bytes = turn.file(block).await?;
         let refused = |why| AgentError::new(format!("{name:?} cannot be read: {why}"));
         match block.mime_type.as_deref().filter(|kind| kind.starts_with("image/")) {
             Some(_) if !takes_images => return Err(refused("the model takes no images")),

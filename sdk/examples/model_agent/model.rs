@@ -183,15 +183,19 @@ struct FunctionPart {
 impl CallPart {
     /// Not all servers number their calls, so a new id begins one too, and else a second name.
     fn add_to(mut self, calls: &mut Vec<Call>) {
-        let (id, function) = (self.id.unwrap_or_default(), self.function.unwrap_or_default());
+        let id = self.id.unwrap_or_default();
+        let function = self.function.unwrap_or_default();
         let name = function.name.unwrap_or_default();
         let latest = calls.iter().rposition(|call| match self.index {
             Some(_) => call.index == self.index,
             None => id.is_empty() || call.id == id,
         });
-        let is_continued = |call: &Call| match id.is_empty() {
-            false => call.id == id || call.id.is_empty(),
-            true => self.index.is_some() || name.is_empty() || call.function.name.is_empty(),
+        let is_continued = |call: &Call| {
+            if id.is_empty() {
+                self.index.is_some() || name.is_empty() || call.function.name.is_empty()
+            } else {
+                call.id == id || call.id.is_empty()
+            }
         };
         let at = latest.filter(|at| is_continued(&calls[*at])).unwrap_or_else(|| {
             calls.push(Call { index: self.index, ..Call::default() });
@@ -232,8 +236,10 @@ pub(crate) async fn ask(
     if !status.is_success() {
         return Err(refusal(status.as_u16().into(), &response.text().await.unwrap_or_default()));
     }
-    let (mut thinking, mut text) = (turn.thinking(), turn.message());
-    let (mut calls, mut finish_reason) = (Vec::new(), None);
+    let mut thinking = turn.thinking();
+    let mut text = turn.message();
+    let mut calls = Vec::new();
+    let mut finish_reason = None;
     let mut events = response.bytes_stream().eventsource();
     while let Some(event) = events.next().await {
         let data = match event {
@@ -258,7 +264,9 @@ pub(crate) async fn ask(
             }
             text.push(&content);
         }
-        delta.tool_calls.into_iter().flatten().for_each(|part| part.add_to(&mut calls));
+        for part in delta.tool_calls.into_iter().flatten() {
+            part.add_to(&mut calls);
+        }
         finish_reason = choice.finish_reason.filter(|reason| !reason.is_empty()).or(finish_reason);
     }
     let reply = Message::new(Role::Assistant, text.text());

@@ -32,8 +32,8 @@ struct Exchange {
 }
 
 async fn start() -> (TestSession, Stub) {
-    let (listener, folder) =
-        (TcpListener::bind("127.0.0.1:0").await.unwrap(), TempDir::new().unwrap());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let folder = TempDir::new().unwrap();
     let url = format!("http://{}/v1", listener.local_addr().unwrap());
     std::fs::create_dir(folder.path().join("work")).unwrap();
     let stub = Stub { listener, url, folder };
@@ -53,8 +53,8 @@ impl Stub {
     async fn request(&self) -> Exchange {
         let accepted =
             tokio::time::timeout(std::time::Duration::from_secs(60), self.listener.accept());
-        let (mut stream, mut head) =
-            (BufReader::new(accepted.await.unwrap().unwrap().0), String::new());
+        let mut stream = BufReader::new(accepted.await.unwrap().unwrap().0);
+        let mut head = String::new();
         while stream.read_line(&mut head).await.unwrap() > 2 {}
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
         let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
@@ -289,8 +289,8 @@ async fn a_restart_forgets_neither_the_calls_nor_what_was_allowed() -> Result<()
     test.restart(stub.agent()).await?;
     assert!(test.send("Again").await?.rebuilt_context);
     let request = stub.request().await;
-    let (call, result) =
-        (&request.body["messages"][2]["tool_calls"][0], &request.body["messages"][3]);
+    let call = &request.body["messages"][2]["tool_calls"][0];
+    let result = &request.body["messages"][3];
     assert_eq!(
         (&call["function"]["name"], &call["id"]),
         (&json!("write_file"), &result["tool_call_id"])

@@ -28,7 +28,8 @@ pub(crate) async fn run(
     input: BashInput,
     call: ToolContext,
 ) -> Result<Vec<ContentBlock>, ToolError> {
-    let (begun, mut content) = (BEGUN.fetch_add(1, Ordering::Relaxed) + 1, Vec::new());
+    let begun = BEGUN.fetch_add(1, Ordering::Relaxed) + 1;
+    let mut content = Vec::new();
     for step in serde_json::from_str::<Vec<Step>>(&input.command)? {
         match step {
             Step::Say(text) => content.extend(text_content(text)),

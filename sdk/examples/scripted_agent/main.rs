@@ -83,9 +83,10 @@ async fn serve(options: Options) -> Result<()> {
         }
     };
     #[cfg(feature = "tools")]
-    let client = match options.tools {
-        true => client.serve_tool::<bma_executor_sdk::tools::Bash>(bash::run).max_tool_sessions(4),
-        false => client,
+    let client = if options.tools {
+        client.serve_tool::<bma_executor_sdk::tools::Bash>(bash::run).max_tool_sessions(4)
+    } else {
+        client
     };
     let client = match options.protocol.as_str() {
         "v1.0" => client.offer([ProtocolVersion::BmaExecutorV1]),

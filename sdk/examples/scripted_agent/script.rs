@@ -121,7 +121,9 @@ fn millis(limit: Option<u64>) -> Duration {
 
 async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
     match step {
-        Step::Say { say, times: None } => drop(turn.say(say).await?),
+        Step::Say { say, times: None } => {
+            turn.say(say).await?;
+        }
         Step::Say { say, times: Some(times) } => {
             for number in 0..times {
                 turn.say(format!("{say} {number}")).await?;
@@ -134,7 +136,9 @@ async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
         }
         Step::Stream { stream } => {
             let mut message = turn.message();
-            stream.iter().for_each(|part| message.push(part));
+            for part in &stream {
+                message.push(part);
+            }
             message.finish().await?;
         }
         Step::Flush { flush: true } => turn.flush().await?,

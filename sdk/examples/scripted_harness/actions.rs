@@ -79,7 +79,8 @@ pub(crate) async fn run(
         }
         Action::Read { from, limit } => Ok(json!(session.read(from, limit).await?)),
         Action::Sessions => {
-            let (mut page, mut ids) = (harness.sessions(None, 100).await?, Vec::new());
+            let mut page = harness.sessions(None, 100).await?;
+            let mut ids = Vec::new();
             loop {
                 ids.extend(page.sessions.into_iter().map(|session| session.id));
                 let Some(next) = page.next else { return Ok(json!(ids)) };

@@ -29,8 +29,8 @@ struct Options {
 }
 
 async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
-    let (api_token, agent_token) =
-        (Secret::from_env("API_TOKEN")?, Secret::from_env("AGENT_TOKEN")?);
+    let api_token = Secret::from_env("API_TOKEN")?;
+    let agent_token = Secret::from_env("AGENT_TOKEN")?;
     let builder = match std::env::var("DATABASE_URL") {
         Ok(url) => Harness::builder(PostgresStore::connect(&url).await?),
         Err(_) => Harness::builder(SqliteStore::open(&options.db).await?),

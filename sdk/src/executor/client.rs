@@ -227,7 +227,8 @@ impl Client {
 
     /// Names the program to the harness. The platform wants a version like `1.2.3`.
     pub fn identify(mut self, name: impl Into<String>, version: impl Into<String>) -> Self {
-        (self.info.name, self.info.version) = (name.into(), version.into());
+        self.info.name = name.into();
+        self.info.version = version.into();
         self
     }
 

@@ -90,8 +90,8 @@ impl ClientHandle {
         is_request: bool,
         params: impl Serialize,
     ) -> Result<R> {
-        let (params, kind) =
-            (to_raw(&params)?, if is_request { Kind::Request } else { Kind::Notification });
+        let params = to_raw(&params)?;
+        let kind = if is_request { Kind::Request } else { Kind::Notification };
         let peer = self.uplink.peer_soon().await?;
         if let Some(info) = methods::find(method) {
             peer.check_version(info)?;

@@ -26,19 +26,22 @@ impl Agent {
         executor_id: String,
         set_up: impl FnOnce(Client) -> Client,
     ) -> Result<Self> {
-        let (wire, soon) = (Wire::new(harness.pair(&executor_id)), Duration::from_millis(10));
+        let wire = Wire::new(harness.pair(&executor_id));
+        let soon = Duration::from_millis(10);
         let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
-        let (client, mut running) =
-            (client.handle(), AbortOnDropHandle::new(tokio::spawn(client.run())));
+        let handle = client.handle();
+        let mut running = AbortOnDropHandle::new(tokio::spawn(client.run()));
         tokio::select! {
             biased;
-            connected = harness.wait_for(&executor_id) => drop(connected?),
+            connected = harness.wait_for(&executor_id) => {
+                connected?;
+            }
             ended = &mut running => {
                 ended.unwrap_or(Ok(()))?;
                 return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
             }
         }
-        Ok(Self { executor_id, client, wire, running })
+        Ok(Self { executor_id, client: handle, wire, running })
     }
 
     pub(super) fn executor_id(&self) -> &str {

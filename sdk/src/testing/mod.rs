@@ -90,7 +90,9 @@ impl TestSession {
         let harness = Harness::new(MemoryStore::new());
         let agent = Agent::start(&harness, FIRST_EXECUTOR.to_owned(), set_up).await?;
         let session = harness.executor(agent.executor_id()).session("test-session");
-        let (updates, seen, left) = (session.subscribe(0), Transcript::default(), Vec::new());
+        let updates = session.subscribe(0);
+        let seen = Transcript::default();
+        let left = Vec::new();
         Ok(Self {
             harness,
             session,
@@ -129,8 +131,8 @@ impl TestSession {
     /// # Errors
     /// If the agent does not connect.
     pub async fn move_to(&mut self, agent: impl AgentHandler) -> Result<()> {
-        let (id, capability) =
-            (format!("{FIRST_EXECUTOR}-{}", self.left.len() + 2), self.agent.capability());
+        let id = format!("{FIRST_EXECUTOR}-{}", self.left.len() + 2);
+        let capability = self.agent.capability();
         let next =
             Agent::start(&self.harness, id, |client| client.serve_agent(agent, capability)).await?;
         self.session = self.harness.executor(next.executor_id()).session(self.session.id());
@@ -187,8 +189,8 @@ impl TestSession {
     /// # Errors
     /// As [the type](Self) says.
     pub async fn until_said(&mut self, text: &str) -> Result<()> {
-        let (wanted, give_up) =
-            (format!("a message with {text:?}"), Instant::now() + self.patience);
+        let wanted = format!("a message with {text:?}");
+        let give_up = Instant::now() + self.patience;
         let mut checked = 0;
         while !self.seen.messages_from(checked).any(|message| message.contains(text)) {
             checked = self.seen.entries().len();

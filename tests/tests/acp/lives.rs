@@ -56,7 +56,8 @@ async fn a_conversation_is_loaded_or_told_again_after_a_crash_and_a_kill() -> Re
 #[tokio::test]
 async fn an_agent_that_needs_a_login_or_ignores_a_cancel_is_started_again() -> Result<()> {
     let mut rig = Rig::new().await;
-    let (_bridge, marker) = (rig.start(&[], true).await, rig.folder.path().join("signed-out"));
+    let _bridge = rig.start(&[], true).await;
+    let marker = rig.folder.path().join("signed-out");
     let first = rig.say("pid").await.remove(0);
     std::fs::write(&marker, "").unwrap();
     for _ in 0..2 {
@@ -81,8 +82,8 @@ async fn no_agent_outlives_the_bridge() {
     for (signal, step) in [("KILL", "stick"), ("TERM", "hang"), ("INT", "hang")] {
         let mut rig = Rig::new().await;
         let mut child = rig.start(&[], false).await;
-        let (agent, kill) =
-            (rig.begin(step).await, format!("kill -s {signal} {}", child.id().unwrap()));
+        let agent = rig.begin(step).await;
+        let kill = format!("kill -s {signal} {}", child.id().unwrap());
         assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
         assert_eq!(in_time(child.wait()).await.unwrap().success(), signal != "KILL");
         until_gone(&agent).await;

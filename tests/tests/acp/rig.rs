@@ -33,8 +33,8 @@ pub struct Rig {
 impl Rig {
     pub async fn new() -> Self {
         let harness = Harness::builder(MemoryStore::new()).token("hunter2", "e").build().unwrap();
-        let (url, session) =
-            (harness.listen("127.0.0.1:0").await.unwrap(), harness.executor("e").session("s"));
+        let url = harness.listen("127.0.0.1:0").await.unwrap();
+        let session = harness.executor("e").session("s");
         Self {
             updates: session.subscribe(0),
             session,
@@ -45,7 +45,8 @@ impl Rig {
     }
 
     pub async fn start(&self, flags: &[&str], can_load: bool) -> Child {
-        let (mut command, executor) = (bridge(), self.harness.executor("e"));
+        let mut command = bridge();
+        let executor = self.harness.executor("e");
         in_time(async {
             while executor.is_connected() {
                 tokio::task::yield_now().await;

@@ -83,7 +83,8 @@ async fn each_ending_has_its_code() {
 #[tokio::test]
 async fn settings_are_applied_again_after_a_crash_and_what_does_not_map_is_refused() {
     let mut rig = Rig::new().await;
-    let (_bridge, config) = (rig.start(&[], true).await, AgentTurnConfig::new);
+    let _bridge = rig.start(&[], true).await;
+    let config = AgentTurnConfig::new;
     std::os::unix::fs::symlink("/", rig.folder.path().join("link")).unwrap();
     let tool = CustomToolDefinition::new("", Default::default(), "mine");
     for (config, code) in [

@@ -68,7 +68,8 @@ fn check_result<M: Method>(result: &Value) {
 
 #[test]
 fn every_method_has_a_valid_example_that_survives_the_bindings() {
-    let (contract, examples) = (Contract::ours(), example("methods.json"));
+    let contract = Contract::ours();
+    let examples = example("methods.json");
     let declared = contract.0["catalog"]["methods"].as_array().unwrap();
     assert_eq!(
         (declared.len(), examples.as_object().unwrap().len()),
@@ -86,8 +87,12 @@ fn every_method_has_a_valid_example_that_survives_the_bindings() {
         let mut message = json!({"method": name, "params": example["params"]});
         message["params"]["added_later"] = json!([null, {}]);
         match methods::find(name).unwrap().direction {
-            Direction::ToHarness => drop(round_trip::<ToHarness>(&message)),
-            _ => drop(round_trip::<ToExecutor>(&message)),
+            Direction::ToHarness => {
+                round_trip::<ToHarness>(&message);
+            }
+            _ => {
+                round_trip::<ToExecutor>(&message);
+            }
         }
         if method["x-bma-kind"] == "request" {
             let check = validator(&contract, &method["result"]["schema"]);

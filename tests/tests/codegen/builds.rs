@@ -18,7 +18,8 @@ use crate::codegen::user_crate::{SERDE, cargo, new_crate, succeeds};
 fn a_program_still_compiles_after_each_change_that_is_not_breaking() {
     let user = new_crate("mild-changes", SERDE);
     let compiles = |versions: &[Contract]| {
-        let (mut source, program) = (String::new(), project("tests/programs/shop.rs"));
+        let mut source = String::new();
+        let program = project("tests/programs/shop.rs");
         for (number, contract) in versions.iter().enumerate() {
             Generator::new(contract.write().path())
                 .write(user.path().join(format!("src/v{number}")))
@@ -60,7 +61,8 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
         "/agent/$defs/AgentTurnConfig/properties/temperature": {"type": "number"},
         "/agent/$defs/AgentMessageEvent/properties/language": text,
     }));
-    let (old, new) = (Contract::ours().write(), bumped.write());
+    let old = Contract::ours().write();
+    let new = bumped.write();
     let sdk = format!(
         "bma-executor-sdk = {{ path = {:?}, features = [\"regenerate\"] }}",
         project("sdk")
@@ -76,6 +78,8 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
         )
         .unwrap();
     }
+    fs::copy(project("sdk/examples/quickstart.rs"), user.path().join("src/bin/quickstart.rs"))
+        .unwrap();
     let before = succeeds(cargo(user.path(), old.path(), "run --bin unedited"));
     let after = succeeds(cargo(user.path(), new.path(), "run --bin unedited"));
     assert_eq!(before, format!("{CONTRACT_VERSION} completed 0.5 paused\n"));
@@ -83,6 +87,10 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
     assert_eq!(
         succeeds(cargo(user.path(), new.path(), "run --bin after_bump")),
         "true agent.plan\n"
+    );
+
+    assert!(
+        succeeds(cargo(user.path(), new.path(), "run --bin quickstart")).ends_with("completed\n")
     );
 
     // The sdk names nothing that came after the oldest revision that it supports.
@@ -94,13 +102,8 @@ fn a_bump_needs_no_edit_and_its_new_method_is_callable() {
     }));
     succeeds(cargo(user.path(), oldest.write().path(), "check --bin unedited"));
 
-    let in_project =
-        |command: &str| cargo(&project(""), new.path(), &format!("{command} -p bma-executor-sdk"));
-    succeeds(in_project("build --examples --features regenerate"));
-    assert!(
-        succeeds(in_project("run --example quickstart --features regenerate"))
-            .ends_with("completed\n")
-    );
+    let examples = "check -p bma-executor-sdk --examples --features regenerate";
+    succeeds(cargo(&project(""), new.path(), examples));
     let unregenerated = cargo(&project(""), new.path(), "check -p bma-executor-protocol");
     assert!(
         String::from_utf8_lossy(&unregenerated.stderr).contains("turn on the feature `regenerate`")

@@ -87,7 +87,8 @@ fn old_code_compiles_with_a_warning_at_each_use_and_talks_to_either_peer() {
 #[test]
 fn what_returns_is_no_longer_retired_and_the_diff_never_sees_it() {
     let folder = tempfile::tempdir().unwrap();
-    let (root, out) = (folder.path(), folder.path().join("src/wire"));
+    let root = folder.path();
+    let out = folder.path().join("src/wire");
     start(root, &sample());
     let original = all_text(&out);
     let (code, text) = bump(root, &slimmed(), "");
@@ -112,7 +113,8 @@ fn a_bump_is_refused_exactly_when_old_code_could_stop_compiling() {
         let root = folder.path();
         start(root, &sample());
         let state = || all_text(&root.join("api")) + &all_text(&root.join("src"));
-        let (before, new) = (state(), sample().edited(&edits));
+        let before = state();
+        let new = sample().edited(&edits);
         let (code, text) = bump(root, &new, "");
         assert_eq!(code == 1, breaks_code.split(' ').any(|it| it == rule), "{rule}: {text}");
         assert_eq!(code == 1, state() == before, "{rule}");

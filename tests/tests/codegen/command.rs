@@ -51,7 +51,8 @@ fn the_remedy_for_a_shallow_clone_works_as_printed() {
 #[cfg(unix)]
 fn links_in_git_are_followed_and_annotations_count_from_the_root() {
     let repository = tempfile::tempdir().unwrap();
-    let (root, service) = (repository.path(), repository.path().join("service"));
+    let root = repository.path();
+    let service = repository.path().join("service");
     sample().write_to(&service.join("api"));
     shell(&service, "mv api/schemas common; ln -s ../common api/schemas");
     shell(
@@ -79,7 +80,8 @@ fn generate_exits_0_when_fresh_1_when_stale_and_2_when_it_cannot_run() {
 #[test]
 fn diff_reads_git_revisions_and_never_passes_a_missing_one() {
     let repository = tempfile::tempdir().unwrap();
-    let (root, contract) = (repository.path(), repository.path().join("api"));
+    let root = repository.path();
+    let contract = repository.path().join("api");
     sample().write_to(&contract);
     commit_all(root);
     assert_eq!(run(root, "diff HEAD:api api --fail-on warning").0, 0);

@@ -34,9 +34,13 @@ impl Contract {
         let (parent, last) = pointer.rsplit_once('/').unwrap();
         match (self.0.pointer_mut(parent).expect(pointer), value) {
             (Value::Array(items), value) if last == "-" => items.push(value),
-            (Value::Array(items), Value::Null) => drop(items.remove(last.parse().unwrap())),
+            (Value::Array(items), Value::Null) => {
+                items.remove(last.parse().unwrap());
+            }
             (Value::Array(items), value) => items[last.parse::<usize>().unwrap()] = value,
-            (Value::Object(members), Value::Null) => drop(members.remove(last).expect(pointer)),
+            (Value::Object(members), Value::Null) => {
+                members.remove(last).expect(pointer);
+            }
             (members, value) => members[last] = value,
         }
         self

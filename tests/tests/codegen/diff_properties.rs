@@ -19,7 +19,9 @@ fn reword(value: &mut Value, random: &mut Rng) {
             ("enum", Value::Array(items)) if items[0].is_number() => {}
             (_, Value::Array(items)) => {
                 random.shuffle(items);
-                items.iter_mut().for_each(|item| reword(item, random));
+                for item in items.iter_mut() {
+                    reword(item, random);
+                }
             }
             (_, member) => reword(member, random),
         }
@@ -71,7 +73,8 @@ fn collect_changes(value: &Value, at: &str, found: &mut Vec<(String, Value)>) {
 
 #[test]
 fn each_change_of_a_wire_fact_has_a_finding() {
-    let (ours, mut changes) = (Contract::ours(), Vec::new());
+    let ours = Contract::ours();
+    let mut changes = Vec::new();
     collect_changes(&ours.0, "", &mut changes);
     Rng::with_seed(5).shuffle(&mut changes);
     assert!(changes.len() > 500);

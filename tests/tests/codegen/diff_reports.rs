@@ -24,8 +24,10 @@ fn an_event_reaches_the_methods_that_carry_it_in_a_looser_form() {
 
 #[test]
 fn the_plan_is_the_order_that_every_break_allows() {
-    let (required, null) = (format!("{ORDER}/required/-"), format!("{ORDER}/properties/id/type"));
-    let (value, note) = ("/shop/$defs/Size/enum/-", format!("{ORDER}/properties/note"));
+    let required = format!("{ORDER}/required/-");
+    let null = format!("{ORDER}/properties/id/type");
+    let value = "/shop/$defs/Size/enum/-";
+    let note = format!("{ORDER}/properties/note");
     for (edits, upgrade, hold_back, words) in [
         (json!({&note: null}), Upgrade::AnyOrder, 0, "in any order"),
         (
@@ -103,8 +105,8 @@ fn changed_descriptions_are_listed_on_request_and_are_no_findings() {
         let note = format!("{ORDER}/properties/note/description");
         sample().edited(&json!({"/catalog/methods/0/description": method, note: member})).write()
     };
-    let (old, new) =
-        (described("Places\nit.", "Optional."), described("Places it.", "Read aloud."));
+    let old = described("Places\nit.", "Optional.");
+    let new = described("Places it.", "Read aloud.");
     let diff = Diff::new(old.path(), new.path());
     let plain: Value = serde_json::from_str(&diff.run().unwrap().render(Format::Json)).unwrap();
     assert_eq!(plain.get("prose"), None);

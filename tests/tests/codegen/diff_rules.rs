@@ -32,7 +32,8 @@ fn each_rule_is_found_in_both_directions() {
 
 #[test]
 fn a_finding_names_its_methods_the_end_that_breaks_and_the_order() {
-    let (place, all) = (vec!["order.place"], vec!["order.place", "order.report", "work.do"]);
+    let place = vec!["order.place"];
+    let all = vec!["order.place", "order.report", "work.do"];
     for (edits, methods, breaks, upgrade) in [
         (
             json!({format!("{ORDER}/required/-"): "note"}),
@@ -83,8 +84,8 @@ fn two_spellings_of_one_schema_are_no_change() {
 
 #[test]
 fn the_version_must_rise_as_far_as_the_changes_require() {
-    let (added, removed) =
-        (json!({"/shop/$defs/Size/enum/-": "huge"}), json!({"/shop/$defs/Pie": null}));
+    let added = json!({"/shop/$defs/Size/enum/-": "huge"});
+    let removed = json!({"/shop/$defs/Pie": null});
     for (edits, version, needs, enough) in [
         (&json!({}), "1.0.0", Bump::None, true),
         (&added, "1.0.1", Bump::Minor, false),

@@ -96,7 +96,8 @@ fn what_a_schema_allows_comes_back_whole_and_a_wrong_type_is_refused() {
     contract().write_to(user.path());
     assert_eq!(run(user.path(), "generate --contract . --out src/wire").0, 0);
     // The same values must come back once each member is retired, and so must its absence.
-    let (mut emptied, mut checks) = (contract(), String::new());
+    let mut emptied = contract();
+    let mut checks = String::new();
     for (name, case) in cases().into_iter().filter(|(_, case)| !case.takes.is_empty()) {
         emptied.0["cases"]["$defs"][&name] = json!({"type": "object"});
         checks += &format!("check::<retired::types::{name}>(\"{{}}\", Some(\"\"));\n");

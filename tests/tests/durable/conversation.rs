@@ -16,27 +16,27 @@ async fn model(Json(request): Json<Value>) -> String {
     let said = messages.filter(|it| it["role"] == "user").map(|it| it["content"].as_str().unwrap());
     let said = said.flat_map(str::split_whitespace).collect::<Vec<_>>().join("+");
     let delta = json!({"choices": [{"delta": {"content": format!("heard {said}.\n")}}]});
-    let end = match said.ends_with("wait") {
-        true => {
-            json!({"choices": [{"finish_reason": "tool_calls", "delta": {"tool_calls": [{"id": "c",
+    let end = if said.ends_with("wait") {
+        json!({"choices": [{"finish_reason": "tool_calls", "delta": {"tool_calls": [{"id": "c",
             "function": {"name": "write_file", "arguments": r#"{"path": "a", "content": ""}"#}}]}}]})
-        }
-        false => json!({"choices": [{"finish_reason": "stop"}]}),
+    } else {
+        json!({"choices": [{"finish_reason": "stop"}]})
     };
     format!("data: {delta}\n\ndata: {end}\n\ndata: [DONE]\n\n")
 }
 
 #[tokio::test]
 async fn an_agent_that_is_killed_in_mid_turn_knows_what_was_said() {
-    let (listener, folder) =
-        (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let model_url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, Router::new().fallback(model)).into_future());
 
     let mut chat = Command::new(env!("CARGO_BIN_EXE_chat-under-test"));
     chat.args(["--listen", "127.0.0.1:0"]).env("BMA_WS_TOKEN", "token").kill_on_drop(true);
     let mut chat = chat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut keyboard, screen) = (chat.stdin.take().unwrap(), chat.stdout.take().unwrap());
+    let mut keyboard = chat.stdin.take().unwrap();
+    let screen = chat.stdout.take().unwrap();
     let mut screen = BufReader::new(screen).lines();
     let mut line_with = async |words: &str| loop {
         let line = in_time(screen.next_line()).await.unwrap().unwrap();

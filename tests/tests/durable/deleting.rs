@@ -52,9 +52,10 @@ fn all_bytes(folder: &Path) -> String {
 #[tokio::test]
 async fn deleted_text_is_not_in_the_files_and_its_space_is_used_again() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let (path, ids) =
-        (folder.path().join("store"), (10..34).map(|n| format!("secret{n}")).collect::<Vec<_>>());
-    let (harness, mut sizes) = (serve(&path).await?, Vec::new());
+    let path = folder.path().join("store");
+    let ids = (10..34).map(|n| format!("secret{n}")).collect::<Vec<_>>();
+    let harness = serve(&path).await?;
+    let mut sizes = Vec::new();
     for _ in 0..2 {
         talk(&harness, &ids).await?;
         for id in &ids {
@@ -71,8 +72,8 @@ async fn deleted_text_is_not_in_the_files_and_its_space_is_used_again() -> Resul
 #[tokio::test]
 async fn a_delete_by_hand_leaves_the_store_whole() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let (path, ids) =
-        (folder.path().join("store"), (0..16).map(|n| n.to_string()).collect::<Vec<_>>());
+    let path = folder.path().join("store");
+    let ids = (0..16).map(|n| n.to_string()).collect::<Vec<_>>();
     let harness = serve(&path).await?;
     talk(&harness, &ids).await?;
     harness.shutdown().await;

@@ -23,8 +23,8 @@ fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
 /// Each store's fixture holds a closed conversation, and a turn that waits for an approval.
 pub(crate) async fn check_fixture_store(platform: impl AgentPlatform) {
     let harness = Harness::new(platform);
-    let (session, listed) =
-        (harness.session("s"), harness.sessions(None, 9).await.unwrap().sessions);
+    let session = harness.session("s");
+    let listed = harness.sessions(None, 9).await.unwrap().sessions;
     assert_eq!(
         (listed.len(), listed[0].has_open_turn, listed[0].owner.as_deref()),
         (1, true, Some("fixture"))
@@ -180,11 +180,10 @@ async fn a_newer_a_damaged_or_a_foreign_file_is_refused_by_name_and_left_untouch
         ] {
             let before = std::fs::read(&path).ok();
             let link = Harness::new(MemoryStore::new()).pair("e");
-            let error = match own.starts_with("store") {
-                true => SqliteStore::open(&path).await.unwrap_err(),
-                false => {
-                    Client::over(link).outbox_file(&path).run_until(async {}).await.unwrap_err()
-                }
+            let error = if own.starts_with("store") {
+                SqliteStore::open(&path).await.unwrap_err()
+            } else {
+                Client::over(link).outbox_file(&path).run_until(async {}).await.unwrap_err()
             };
             let text = error.to_string();
             assert!(text.contains(cause) && text.contains(path.to_str().unwrap()), "{text}");

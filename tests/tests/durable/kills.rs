@@ -43,7 +43,8 @@ async fn kill_agents() -> Result<()> {
     // Slower than the agent, so that each kill finds a backlog.
     let store = FaultyStore::new(|_| Some(Fault::Delay(Duration::from_millis(2))));
     let harness = Harness::builder(store).token("token", "e").build()?;
-    let (url, folder) = (harness.listen("127.0.0.1:0").await?, tempfile::tempdir().unwrap());
+    let url = harness.listen("127.0.0.1:0").await?;
+    let folder = tempfile::tempdir().unwrap();
     let outbox = folder.path().join("outbox.sqlite");
     let sessions = SESSIONS.map(|id| harness.executor("e").session(id));
     let script: Value = (0..200).map(|number| json!({"stream": [number.to_string()]})).collect();
@@ -72,7 +73,8 @@ async fn kill_agents() -> Result<()> {
         until_gone(&harness).await;
     }
     let _last = spawn_agent(&url, &outbox, 8, "");
-    let (mut counted, mut interrupted) = (BTreeMap::new(), 0);
+    let mut counted = BTreeMap::new();
+    let mut interrupted = 0;
     for session in &sessions {
         until_idle(session).await;
         let log = log_of(session).await;
@@ -118,8 +120,8 @@ async fn kill_harnesses() -> Result<()> {
         url.send_replace(process.url.clone());
         process.next("registered").await;
         for id in SESSIONS {
-            let (turn_id, input) =
-                (format!("{id}-{life}"), json!([{"type": "text", "text": "go"}]));
+            let turn_id = format!("{id}-{life}");
+            let input = json!([{"type": "text", "text": "go"}]);
             let params =
                 json!({"session_id": id, "turn_id": turn_id, "input_id": turn_id, "input": input});
             process
@@ -154,7 +156,8 @@ async fn kill_harnesses() -> Result<()> {
 #[tokio::test]
 async fn a_full_disk_fails_emit_and_harms_nothing_else() -> Result<()> {
     let harness = Harness::builder(MemoryStore::new()).token("token", "e").build()?;
-    let (url, folder) = (harness.listen("127.0.0.1:0").await?, tempfile::tempdir().unwrap());
+    let url = harness.listen("127.0.0.1:0").await?;
+    let folder = tempfile::tempdir().unwrap();
     let outbox = folder.path().join("outbox.sqlite");
     let mut process = spawn_agent(&url, &outbox, 1, "trap '' XFSZ; ulimit -f 2000");
     let session = in_time(harness.wait_for("e")).await?.session("s");
@@ -187,12 +190,14 @@ async fn an_outbox_that_has_filled_its_disk_recovers_as_it_is_acked() -> Result<
             (is_large && holds.load(Ordering::Relaxed)).then_some(Fault::Fail)
         });
         let harness = Harness::builder(store).token("token", "e").build()?;
-        let (url, folder) = (harness.listen("127.0.0.1:0").await?, tempfile::tempdir().unwrap());
+        let url = harness.listen("127.0.0.1:0").await?;
+        let folder = tempfile::tempdir().unwrap();
         let outbox = folder.path().join("outbox.sqlite");
         let spawn = || spawn_agent(&url, &outbox, 1, "trap '' XFSZ; ulimit -f 2000");
         let mut process = spawn();
         let executor = in_time(harness.wait_for("e")).await?;
-        let (session, other) = (executor.session("s"), executor.session("other"));
+        let session = executor.session("s");
+        let other = executor.session("other");
         session.send(json!([{"say_bytes": 3000, "times": 100_000}]).to_string()).await?;
         // Full to the last page: not even a turn can be noted.
         in_time(async { while other.send("[]").await.is_ok() {} }).await;

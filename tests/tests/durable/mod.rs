@@ -34,7 +34,8 @@ fn message(entry: &Entry) -> Option<String> {
 /// Checks that each turn ends once and counts from 0 with no gap or repeat, and gives how far
 /// each one counted.
 fn audit(log: &[Entry]) -> BTreeMap<String, usize> {
-    let (mut counted, mut ended) = (BTreeMap::new(), Vec::new());
+    let mut counted = BTreeMap::new();
+    let mut ended = Vec::new();
     for entry in log {
         match &entry.record {
             Record::TurnStarted(turn) => assert_eq!(counted.insert(turn.turn_id.clone(), 0), None),

@@ -113,7 +113,8 @@ async fn wander(server: &Postgres) -> Result<()> {
     tokio::spawn(client.event_window(4).serve_agent(until_told, capability()).run());
     let executor = here.wait_for("e").await?;
     let session = executor.session("s");
-    let (mut updates, mut seen) = (session.subscribe(0), Vec::new());
+    let mut updates = session.subscribe(0);
+    let mut seen = Vec::new();
     // All that is stored by now, and then so many more, which only a live subscriber gets.
     let behind = |seen: &[Entry]| (handle.stats().acked as usize + 50).saturating_sub(seen.len());
     session.send("count").await?;

@@ -15,13 +15,15 @@ use crate::durable::postgres::execute;
 /// Gives a URL through a relay. At the signal, its connections stay open and carry no more.
 async fn relay(server: &Postgres) -> (String, Arc<Notify>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (port, url) =
-        (server.port(), format!("postgres://test@{}/postgres", listener.local_addr().unwrap()));
-    let (silence, kept) = (Arc::new(Notify::new()), Arc::new(Mutex::new(Vec::new())));
+    let port = server.port();
+    let url = format!("postgres://test@{}/postgres", listener.local_addr().unwrap());
+    let silence = Arc::new(Notify::new());
+    let kept = Arc::new(Mutex::new(Vec::new()));
     let signal = silence.clone();
     tokio::spawn(async move {
         while let Ok((mut near, _)) = listener.accept().await {
-            let (signal, kept) = (signal.clone(), kept.clone());
+            let signal = signal.clone();
+            let kept = kept.clone();
             let mut far = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
             tokio::spawn(async move {
                 tokio::select! {

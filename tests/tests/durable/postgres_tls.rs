@@ -16,13 +16,16 @@ fn authority(name: &str) -> CertifiedIssuer<'static, KeyPair> {
 #[tokio::test]
 async fn each_setting_is_honoured_or_refused_by_name() {
     let Some(server) = Postgres::start("the store's TLS") else { return };
-    let (ca, key, port) = (authority("ours"), KeyPair::generate().unwrap(), server.port());
+    let ca = authority("ours");
+    let key = KeyPair::generate().unwrap();
+    let port = server.port();
     let own = CertificateParams::new(["localhost".to_owned()]).unwrap().signed_by(&key, &ca);
     server.write("server.crt", &own.unwrap().pem());
     server.write("server.key", &key.serialize_pem());
     let ours = server.write("ours.pem", &format!("\u{feff}{}", ca.pem().replace('\n', "\r\n")));
     let other = server.write("other.pem", &authority("other").pem());
-    let (ours, other) = (ours.display(), other.display());
+    let ours = ours.display();
+    let other = other.display();
     execute(&server, "CREATE ROLE scram SUPERUSER LOGIN PASSWORD 'p'").await;
     execute(&server, "ALTER SYSTEM SET ssl = on").await;
     server.write("pg_hba.conf", "hostssl all scram all scram-sha-256\nhost all test all trust");

@@ -97,7 +97,8 @@ async fn converse(database: &str) {
         401
     );
 
-    let (message, mut seen) = (json!({"text": "go", "id": "m1"}), Vec::new());
+    let message = json!({"text": "go", "id": "m1"});
+    let mut seen = Vec::new();
     for copy in [&b, &a] {
         assert_eq!(
             copy.call(Method::POST, "/sessions/s/messages", message.clone()).await.1["turn_id"],

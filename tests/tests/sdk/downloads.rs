@@ -19,7 +19,8 @@ type Seen = Arc<Mutex<Vec<String>>>;
 
 /// Serves `INPUT` under every path, but for a few ids. `moved` leads to the server `elsewhere`.
 async fn server(seen: &Seen, elsewhere: String) -> String {
-    let ((listener, port), seen) = (bind().await, seen.clone());
+    let (listener, port) = bind().await;
+    let seen = seen.clone();
     let serve = move |uri: Uri, headers: HeaderMap| async move {
         let credential = headers.get("authorization").map_or("none", |it| it.to_str().unwrap());
         let path = uri.path();
@@ -59,7 +60,8 @@ async fn tell(turn: Turn) -> Result<(), AgentError> {
 }
 
 async fn machine() -> (RawPeer, String, Seen) {
-    let (seen, (mut platform, link)) = (Seen::default(), Platform::with_link());
+    let seen = Seen::default();
+    let (mut platform, link) = Platform::with_link();
     let url = server(&seen, server(&seen, String::new()).await).await;
     let client = Client::new(Credentials::machine("m", "key").with_base_url(&url)).unwrap();
     let capability = capability().with_input_by_reference(true).with_file_inputs(true);
@@ -141,7 +143,8 @@ async fn a_files_credential_goes_to_its_own_origin_alone() {
     assert_eq!(seen.lock().unwrap()[..2], [route, "/blob none"]);
 
     let (mut peer, url, seen) = machine().await;
-    let (mut params, endpoint) = (start(&[file("f")]), format!("{url}/tools/mcp"));
+    let mut params = start(&[file("f")]);
+    let endpoint = format!("{url}/tools/mcp");
     params["metadata"] = json!({"tools_mcp_url": endpoint, "tools_mcp_token": "stale"});
     peer.call("turn.start", params).await;
     let refresh = peer.expect("tools_token.refresh").await;

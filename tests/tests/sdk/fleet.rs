@@ -114,8 +114,8 @@ async fn deltas_cross_only_while_the_other_process_has_a_subscriber() {
 async fn a_newer_connection_in_the_other_process_closes_the_older_at_once() {
     let (_, first, second) = two_harnesses();
     let mut older = RawPeer::executor(&first, "token-a", &[]).await;
-    let (mut newer, began) =
-        (RawPeer::executor(&second, "token-a", &[]).await, tokio::time::Instant::now());
+    let mut newer = RawPeer::executor(&second, "token-a", &[]).await;
+    let began = tokio::time::Instant::now();
     older.closed().await;
     assert!(began.elapsed() < seconds(1));
     open_turn(&first, &mut newer, "s").await;

@@ -26,8 +26,8 @@ pub(crate) fn event(session: &str, sequence: u32, text: &str) -> Value {
 
 /// Opens turn `t` on executor `a`.
 pub(crate) async fn open_turn(harness: &Harness, peer: &mut RawPeer, session: &str) {
-    let (executor, params) =
-        (harness.executor("a"), serde_json::from_value(start(session, "t", "go")));
+    let executor = harness.executor("a");
+    let params = serde_json::from_value(start(session, "t", "go"));
     let (started, ()) = tokio::join!(executor.start_turn(params.unwrap()), async {
         let request = peer.expect("turn.start").await;
         let result = json!({"accepted": true, "turn_id": "t", "executor_session_ref": "r",
@@ -57,7 +57,8 @@ async fn the_authenticator_judges_the_upgrade_and_each_refresh() -> Result<()> {
     {
         assert_eq!(RawPeer::dial(&harness, token, protocol).await.err(), Some(status));
     }
-    let (mut peer, began) = (RawPeer::executor(&harness, "good:a", &[]).await, Instant::now());
+    let mut peer = RawPeer::executor(&harness, "good:a", &[]).await;
+    let began = Instant::now();
     tokio::time::sleep(seconds(15)).await;
     for (token, code) in
         [("bad", json!(-32000)), ("good:b", json!(-32001)), ("good:a", Value::Null)]
@@ -78,7 +79,8 @@ async fn no_socket_is_served_without_a_way_to_authenticate() {
 #[tokio::test(start_paused = true)]
 async fn the_upgrade_and_the_registration_are_bounded() {
     let harness = harness_with(MemoryStore::new());
-    let ((_silent, stream), began) = (tokio::io::duplex(64), Instant::now());
+    let (_silent, stream) = tokio::io::duplex(64);
+    let began = Instant::now();
     assert_eq!(harness.accept(stream).await.unwrap_err().kind(), ErrorKind::Refused);
     assert_eq!(began.elapsed().as_secs(), 10);
 

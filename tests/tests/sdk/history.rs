@@ -113,7 +113,8 @@ async fn a_later_run_of_a_turn_gets_the_earlier_ones() -> Result<()> {
 #[tokio::test(start_paused = true)]
 async fn a_long_history_comes_in_pages_through_an_outage() -> Result<()> {
     let mut test = TestSession::start(agent(|turn| async move {
-        let (mut pages, mut sizes) = (turn.history_pages(), Vec::new());
+        let mut pages = turn.history_pages();
+        let mut sizes = Vec::new();
         while let Some(page) = pages.next().await? {
             sizes.push(page.len());
             tokio::time::sleep(seconds(1)).await;
@@ -140,16 +141,15 @@ impl Brain {
     }
 
     async fn start(&mut self, text: &str) {
-        let (executor, block) = (self.1.executor("a"), json!({"type": "text", "text": text}));
+        let executor = self.1.executor("a");
+        let block = json!({"type": "text", "text": text});
         let params =
             json!({"session_id": "s", "turn_id": text, "input_id": text, "input": [block]});
         let started = executor.start_turn(serde_json::from_value(params).unwrap());
         let accept = async {
-            let (start, result) = (
-                self.0.expect("turn.start").await,
-                json!({"accepted": true,
-                "turn_id": text, "executor_session_ref": "r", "resumed": false, "effective": {}}),
-            );
+            let start = self.0.expect("turn.start").await;
+            let result = json!({"accepted": true,
+                "turn_id": text, "executor_session_ref": "r", "resumed": false, "effective": {}});
             self.0.answer(&start, result).await;
         };
         tokio::join!(started, accept).0.unwrap();

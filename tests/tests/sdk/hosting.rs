@@ -28,7 +28,9 @@ fn client(client: Client) -> Client {
                     turn.say(number.to_string()).await?;
                 }
             }
-            Err(_) => drop(turn.tool_call("bash", Map::new(), Ask).await?.ask().await?),
+            Err(_) => {
+                turn.tool_call("bash", Map::new(), Ask).await?.ask().await?;
+            }
         }
         Ok(())
     });
@@ -78,7 +80,8 @@ async fn a_reloaded_page_rebuilds_the_conversation_and_goes_on() -> Result<()> {
 async fn a_slow_subscriber_holds_up_nobody_and_misses_nothing() -> Result<()> {
     let harness = Harness::new(MemoryStore::new());
     let session = join(&harness, "e").await?.session("s");
-    let (mut quick, mut slow) = (session.subscribe(0), session.subscribe(0));
+    let mut quick = session.subscribe(0);
+    let mut slow = session.subscribe(0);
     session.send("2000").await?;
     assert_eq!(slow.next().await.unwrap().entry().unwrap().position, 0);
     while quick.next().await.unwrap().turn_outcome().is_none() {}
@@ -118,8 +121,8 @@ async fn what_a_caller_must_branch_on_is_typed() -> Result<()> {
 #[tokio::test(start_paused = true)]
 async fn a_session_moves_to_another_executor_only_between_turns() -> Result<()> {
     let harness = Harness::new(MemoryStore::new());
-    let (first, second) =
-        (join(&harness, "a").await?.session("s"), join(&harness, "b").await?.session("s"));
+    let first = join(&harness, "a").await?.session("s");
+    let second = join(&harness, "b").await?.session("s");
     assert_eq!(harness.executors().iter().map(Executor::id).collect::<Vec<_>>(), ["a", "b"]);
     first.send("wait").await?;
     assert!(!second.send("steer").await?.started_turn);
@@ -175,7 +178,8 @@ async fn a_drained_executor_takes_no_new_session_until_its_process_ends() -> Res
 #[tokio::test(start_paused = true)]
 async fn a_restarted_harness_gives_open_turns_one_lease() -> Result<()> {
     for executor_returns in [true, false] {
-        let (store, network) = (MemoryStore::new(), Network::default());
+        let store = MemoryStore::new();
+        let network = Network::default();
         let first = harness_with(store.clone());
         network.route_to(Some(&first));
         tokio::spawn(client(Client::direct("", "token-a").link(network.link())).run());
@@ -257,7 +261,8 @@ async fn a_subscriber_gets_events_and_deltas_in_the_agents_order() -> Result<()>
         let client = Client::over(harness.pair("e")).event_window(window);
         tokio::spawn(client.serve_agent(working, capability()).run());
         let session = harness.wait_for("e").await?.session("s");
-        let (mut updates, mut seen) = (session.subscribe(2), Vec::new());
+        let mut updates = session.subscribe(2);
+        let mut seen = Vec::new();
         session.send("go").await?;
         while let Some(update) = updates.next().await.filter(|it| it.turn_outcome().is_none()) {
             seen.push(update.event().map_or("delta", |event| event.tag()).to_owned());

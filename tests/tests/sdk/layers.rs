@@ -175,7 +175,8 @@ fn points_down(from: &str, to: &str) -> bool {
 }
 
 fn faults(imports: &Imports) -> Vec<String> {
-    let (mut faults, mut edges) = (Vec::new(), BTreeSet::new());
+    let mut faults = Vec::new();
+    let mut edges = BTreeSet::new();
     for (from, paths) in imports {
         let is_core = CORES.iter().any(|core| is_within(from, core));
         for path in paths {
@@ -217,7 +218,8 @@ fn each_kind_of_wrong_import_is_found() {
         ("harness::ledger::state", "use tokio::sync::Notify;", "uses tokio::sync::Notify"),
         ("executor::core::session", "fn f() { Instant::now(); }", "uses Instant::now"),
     ] {
-        let (mut imports, module) = (sdk(), module.split("::").map(str::to_owned));
+        let mut imports = sdk();
+        let module = module.split("::").map(str::to_owned);
         read_source(&module.collect::<Vec<_>>(), source, &mut imports);
         let found = faults(&imports);
         assert!(found.iter().any(|it| it.contains(fault)), "{source}: {found:?}");

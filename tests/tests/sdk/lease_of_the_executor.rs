@@ -69,7 +69,8 @@ async fn with_default_settings_a_turn_outlasts_an_outage_of_45_seconds() -> Resu
 async fn tries_that_hang_do_not_keep_a_busy_client_from_trying_ten_times_a_lease() -> Result<()> {
     let harness = crate::sdk::guards::harness_with(bma_tests::FaultyStore::new(|_| None));
     let tries = Arc::new(AtomicUsize::new(0));
-    let (counted, server) = (tries.clone(), harness.clone());
+    let counted = tries.clone();
+    let server = harness.clone();
     let link = Link::new(move || {
         let is_first = counted.fetch_add(1, Ordering::Relaxed) == 0;
         let server = server.clone();

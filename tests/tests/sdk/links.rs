@@ -31,7 +31,8 @@ async fn a_frame_that_takes_minutes_crosses_each_way_once() -> Result<()> {
     let network = Network::default();
     let session = echo_over(&network).await.executor("a").session("s");
     network.set_bytes_per_second(MEGABIT / 2);
-    let (mut updates, began) = (session.subscribe(0), Instant::now());
+    let mut updates = session.subscribe(0);
+    let began = Instant::now();
     session.send("x".repeat(8_000_000)).await?;
     let outcome = loop {
         if let Some(outcome) = updates.next().await.unwrap().turn_outcome() {

@@ -41,8 +41,9 @@ async fn place(pool: &Pool, session: &str, text: &str) -> Result<String> {
 #[tokio::test(start_paused = true)]
 async fn a_burst_spreads_by_room_and_a_full_pool_waits_for_its_timeout() -> Result<()> {
     let (_, first, second) = two_harnesses();
-    let (_, _, pool) =
-        (join(&first, "small", 2).await, join(&second, "large", 4).await, first.pool());
+    join(&first, "small", 2).await;
+    join(&second, "large", 4).await;
+    let pool = first.pool();
     let sessions = ["0", "1", "2", "3", "4", "5"];
     let placed = try_join_all(sessions.map(|id| place(&pool, id, "wait"))).await?;
     assert_eq!(placed, ["large", "large", "large", "small", "large", "small"]);
@@ -66,7 +67,8 @@ async fn a_burst_spreads_by_room_and_a_full_pool_waits_for_its_timeout() -> Resu
 async fn a_session_stays_until_its_owner_drains_or_is_filtered_out_and_takes_its_past_along()
 -> Result<()> {
     let (_, first, second) = two_harnesses();
-    let (_, pool) = (join(&first, "a", 2).await, second.pool());
+    join(&first, "a", 2).await;
+    let pool = second.pool();
     assert_eq!(place(&pool, "s", "1").await?, "a");
     let _ = (join(&second, "b", 9).await, join(&second, "c", 5).await);
     assert_eq!(place(&pool, "s", "2").await?, "a");
@@ -82,7 +84,9 @@ async fn a_session_stays_until_its_owner_drains_or_is_filtered_out_and_takes_its
 #[tokio::test(start_paused = true)]
 async fn an_open_turn_moves_only_once_it_is_abandoned() -> Result<()> {
     let (_, first, second) = two_harnesses();
-    let (dying, _, pool) = (join(&first, "a", 9).await, join(&second, "b", 2).await, second.pool());
+    let dying = join(&first, "a", 9).await;
+    join(&second, "b", 2).await;
+    let pool = second.pool();
     assert_eq!(place(&pool, "s", "wait").await?, "a");
     dying.abort();
     sleep(seconds(1)).await;

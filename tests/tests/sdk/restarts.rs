@@ -115,7 +115,8 @@ async fn a_restart_ends_its_turn_though_the_disk_is_slower_than_the_connection()
         let client = Client::over(harness.pair("e")).outbox_storage(disk.mount(|| seconds(1) / 2));
         tokio::spawn(client.serve_agent(agent(|_| pending()), capability()).run())
     };
-    let (first, session) = (run(), harness.wait_for("e").await?.session("s"));
+    let first = run();
+    let session = harness.wait_for("e").await?.session("s");
     session.send("go").await?;
     sleep(seconds(5)).await;
     first.abort();

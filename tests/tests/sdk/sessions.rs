@@ -28,7 +28,8 @@ async fn talk(harness: &Harness, sessions: &[&str], text: &str) -> Result<()> {
 }
 
 async fn ids(harness: &Harness) -> Result<Vec<String>> {
-    let (mut ids, mut after) = (Vec::new(), None);
+    let mut ids = Vec::new();
+    let mut after = None;
     loop {
         let page = harness.sessions(after.as_deref(), 2).await?;
         ids.extend(page.sessions.into_iter().map(|session| session.id));
@@ -46,7 +47,8 @@ fn event(turn_id: &str, sequence: i64, event: &Value) -> Value {
 #[tokio::test(start_paused = true)]
 async fn sessions_are_listed_by_activity_read_in_pages_and_pruned() -> Result<()> {
     let (_, harness, other) = two_harnesses();
-    let (_, began) = (join(&harness, "a", 9).await, SystemTime::now());
+    join(&harness, "a", 9).await;
+    let began = SystemTime::now();
     talk(&harness, &["open"], "wait").await?;
     talk(&harness, &["m", "z", "old:1"], "hi").await?;
     let cutoff = SystemTime::now();
@@ -59,7 +61,8 @@ async fn sessions_are_listed_by_activity_read_in_pages_and_pruned() -> Result<()
     );
     assert!(listed[1].created_at < Some(cutoff) && listed[1].active_at > cutoff);
 
-    let (session, log) = (other.session("m"), log_of(&other.session("m")).await);
+    let session = other.session("m");
+    let log = log_of(&other.session("m")).await;
     assert!(log.iter().all(|entry| entry.stored_at > Some(began)));
     assert_eq!(
         (session.read(3, 4).await?, session.read(8, 9).await?),
@@ -127,11 +130,9 @@ async fn an_executor_that_was_away_is_told_first_and_its_old_events_are_refused(
     assert_eq!(close["params"], json!({"session_id": "s", "reason": "deleted"}));
     peer.answer(&close, json!({"closed": true})).await;
     sleep(seconds(1)).await;
-    let (executor, accepted) = (
-        harness.executor("a"),
-        json!({"accepted": true, "turn_id": "",
-        "executor_session_ref": "new", "resumed": false, "effective": {}}),
-    );
+    let executor = harness.executor("a");
+    let accepted = json!({"accepted": true, "turn_id": "",
+        "executor_session_ref": "new", "resumed": false, "effective": {}});
     let sending = tokio::spawn(async move { executor.session("s").send("anew").await });
     let start = peer.expect("turn.start").await;
     peer.call("session.ended", json!({"session_id": "s", "reason": "withdrawn"})).await;
@@ -164,7 +165,8 @@ async fn a_delete_that_was_cut_short_shows_nothing_and_is_finished_by_the_sweep(
 #[tokio::test(start_paused = true)]
 async fn a_commit_that_was_under_way_does_not_land_in_the_next_life() -> Result<()> {
     let store = FaultyStore::on("straggler", Fault::Delay(seconds(20)));
-    let (harness, other) = (harness_with(store.in_process(0)), harness_with(store.in_process(1)));
+    let harness = harness_with(store.in_process(0));
+    let other = harness_with(store.in_process(1));
     let mut peer = RawPeer::executor(&harness, "token-a", &[]).await;
     open_turn(&harness, &mut peer, "s").await;
     let turn_id = other.session("s").pending().await?.turn_id.unwrap();

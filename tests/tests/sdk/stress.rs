@@ -18,10 +18,12 @@ use crate::sdk::seconds;
 async fn streams_that_send_nothing_make_way_for_an_executor() {
     let harness = harness_with(MemoryStore::new());
     let silent = (0..1050).map(|_| {
-        let (harness, (theirs, ours)) = (harness.clone(), tokio::io::duplex(64));
+        let harness = harness.clone();
+        let (theirs, ours) = tokio::io::duplex(64);
         (theirs, tokio::spawn(async move { harness.accept(ours).await }))
     });
-    let (silent, began) = (silent.collect::<Vec<_>>(), Instant::now());
+    let silent = silent.collect::<Vec<_>>();
+    let began = Instant::now();
     RawPeer::executor(&harness, "token-a", &[]).await;
     assert!(began.elapsed() < seconds(5));
     assert!(silent.iter().filter(|(_, task)| !task.is_finished()).count() <= 128);
@@ -37,7 +39,8 @@ async fn a_large_start_that_goes_unanswered_is_not_written_with_each_event() {
     }));
     let mut peer = RawPeer::executor(&harness, "token-a", &[]).await;
     open_turn(&harness, &mut peer, "s").await;
-    let (text, executor) = ("x".repeat(100_000), harness.executor("a"));
+    let text = "x".repeat(100_000);
+    let executor = harness.executor("a");
     let large = serde_json::from_value(start("s", "large", &text)).unwrap();
     executor.start_turn(large).await.unwrap_err();
     sizes.lock().unwrap().clear();

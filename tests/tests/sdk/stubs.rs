@@ -45,7 +45,8 @@ async fn both_ends() -> Result<(Executor, ClientHandle)> {
 #[tokio::test(start_paused = true)]
 async fn stubs_reach_handlers_both_ways_beside_the_sdks_own_methods() -> Result<()> {
     let (executor, handle) = both_ends().await?;
-    let (to_executor, to_harness) = (ExecutorStub(executor.clone()), HarnessStub(handle));
+    let to_executor = ExecutorStub(executor.clone());
+    let to_harness = HarnessStub(handle);
     for (call, is_running) in [("running", true), ("other", false)] {
         let result = to_executor.tool_cancel(ToolCancelParams::new("s", call)).await?;
         assert_eq!(result, ToolCancelResult::new(is_running));

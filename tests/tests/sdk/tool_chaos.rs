@@ -38,10 +38,11 @@ async fn call(session: &ToolSession, number: usize, mut random: Rng) {
 
 async fn simulate(seed: u64) {
     fastrand::seed(seed);
-    let ((store, first, second), network, mut random) =
-        (two_harnesses(), Network::default(), Rng::with_seed(seed));
-    let (harnesses, runs) =
-        ([first, second], Arc::new(Mutex::new(BTreeMap::<String, usize>::new())));
+    let (store, first, second) = two_harnesses();
+    let network = Network::default();
+    let mut random = Rng::with_seed(seed);
+    let harnesses = [first, second];
+    let runs = Arc::new(Mutex::new(BTreeMap::<String, usize>::new()));
     network.route_to(Some(&harnesses[0]));
     let counted = runs.clone();
     let tool = move |input: BashInput, call: ToolContext| {

@@ -59,7 +59,8 @@ impl Diary {
 }
 
 fn client_of(harness: &Harness) -> (Client, Network, Diary) {
-    let (network, diary) = (Network::default(), Diary::default());
+    let network = Network::default();
+    let diary = Diary::default();
     network.route_to(Some(harness));
     let client = Client::direct("", "token-a")
         .link(network.link())
@@ -93,7 +94,8 @@ async fn each_ending_comes_through_another_process_beside_an_agent() -> Result<(
     });
     tokio::spawn(client.serve_agent(agent(|_| async { Ok(()) }), capability()).run());
     let executor = other.wait_for("a").await?;
-    let (session, declared) = (executor.assign("s").await?, executor.capabilities().unwrap());
+    let session = executor.assign("s").await?;
+    let declared = executor.capabilities().unwrap();
     assert!(declared.shell.unwrap().enabled && declared.files.is_none());
     assert!(executor.session("chat").send("hi").await?.started_turn);
     for (request, expected) in [
@@ -148,7 +150,8 @@ async fn a_session_is_released_however_it_ends() -> Result<()> {
     assert!(executor.assign("bad").await.unwrap_err().to_string().contains("no disk"));
     assert_eq!(diary.take().await, ["bad prepare_failed: no disk"]);
 
-    let (stopped, dropped) = (executor.assign("stopped").await?, executor.assign("dropped").await?);
+    let stopped = executor.assign("stopped").await?;
+    let dropped = executor.assign("dropped").await?;
     assert_eq!(executor.assign("third").await.unwrap_err().code(), Some(Code::EXECUTOR_BUSY));
     let hanging = stopped.start(request("hang"))?;
     stopped.stop("done").await?;
@@ -159,8 +162,8 @@ async fn a_session_is_released_however_it_ends() -> Result<()> {
 
     let once = executor
         .assign_with("once", |it| it.with_metadata([("source".into(), "queue".into())].into()));
-    let (once, _timed) =
-        (once.await?, executor.assign_with("timed", |it| it.with_deadline_ms(9000)).await?);
+    let once = once.await?;
+    let _timed = executor.assign_with("timed", |it| it.with_deadline_ms(9000)).await?;
     once.call::<Bash>(BashInput::new("slow")).await?;
     sleep(seconds(9)).await;
     assert_eq!(diary.take().await, ["once completed", "timed deadline"]);
@@ -181,7 +184,8 @@ async fn a_shutdown_takes_no_session_and_lets_calls_finish_in_its_grace() -> Res
     let running = tokio::spawn(client.shutdown_grace(seconds(10)).run_until(sleep(seconds(3))));
     let executor = harness.wait_for("a").await?;
     let session = executor.assign("s").await?;
-    let (slow, hanging) = (session.start(request("slow"))?, session.start(request("hang"))?);
+    let slow = session.start(request("slow"))?;
+    let hanging = session.start(request("hang"))?;
     assert_eq!(slow.result().await?.outcome, ToolOutcome::Succeeded);
     assert_eq!(executor.assign("late").await.unwrap_err().code(), Some(Code::EXECUTOR_BUSY));
     assert_eq!(hanging.result().await?.outcome, ToolOutcome::Canceled);
@@ -193,15 +197,17 @@ async fn a_shutdown_takes_no_session_and_lets_calls_finish_in_its_grace() -> Res
 #[tokio::test(start_paused = true)]
 async fn after_a_crash_of_the_harness_a_session_is_taken_over_and_a_call_runs_no_second_time()
 -> Result<()> {
-    let (first, second) = (harness_with(MemoryStore::new()), harness_with(MemoryStore::new()));
+    let first = harness_with(MemoryStore::new());
+    let second = harness_with(MemoryStore::new());
     let (client, network, diary) = client_of(&first);
     tokio::spawn(client.run());
-    let (call, before) = (request("slow"), first.wait_for("a").await?.assign("s").await?);
+    let call = request("slow");
+    let before = first.wait_for("a").await?.assign("s").await?;
     let result = before.start(call.clone())?.result().await?;
     network.route_to(Some(&second));
     network.cut();
-    let (after, began) =
-        (second.wait_for("a").await?.assign("s").await?, tokio::time::Instant::now());
+    let after = second.wait_for("a").await?.assign("s").await?;
+    let began = tokio::time::Instant::now();
     assert_eq!((after.start(call)?.result().await?, began.elapsed()), (result, seconds(0)));
     assert!(diary.take().await.is_empty());
     Ok(())

@@ -40,8 +40,10 @@ async fn run_a_turn(harness: &Harness, client: Client) -> Result<()> {
 
 /// An axum app with the token exchange, which takes the key `key`, and the harness.
 async fn platform(harness: &Harness, ws_url: impl Fn(u16) -> String) -> (u16, Seen) {
-    let ((listener, port), seen) = (bind().await, Seen::default());
-    let (calls, ws_url) = (seen.clone(), ws_url(port));
+    let (listener, port) = bind().await;
+    let seen = Seen::default();
+    let calls = seen.clone();
+    let ws_url = ws_url(port);
     let exchange = move |uri: Uri, headers: HeaderMap, Json(body): Json<Value>| async move {
         calls.lock().unwrap().push(format!("{uri} {}", body["environment_id"]));
         assert!(headers["user-agent"].as_bytes().starts_with(b"bma-executor-sdk/"));
@@ -90,11 +92,13 @@ fn terminate_tls(listener: TcpListener, to_port: u16, is_ca: rcgen::IsCa) -> Str
 
 /// A CONNECT proxy that leads to one port, and notes each request's head.
 async fn proxy(to_port: u16) -> (u16, Seen) {
-    let ((listener, port), seen) = (bind().await, Seen::default());
+    let (listener, port) = bind().await;
+    let seen = Seen::default();
     let heads = seen.clone();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
-            let (mut stream, mut head) = (BufReader::new(stream), String::new());
+            let mut stream = BufReader::new(stream);
+            let mut head = String::new();
             while stream.read_line(&mut head).await.unwrap() > 2 {}
             heads.lock().unwrap().push(head);
             stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
@@ -187,7 +191,8 @@ async fn the_proxy_variables_hold_for_all_but_loopback() {
 
 #[tokio::test]
 async fn a_socks_proxy_carries_the_socket() -> Result<()> {
-    let (harness, (listener, port)) = (harness_with(MemoryStore::new()), bind().await);
+    let harness = harness_with(MemoryStore::new());
+    let (listener, port) = bind().await;
     let serving = harness.clone();
     tokio::spawn(async move {
         let (mut stream, _) = listener.accept().await.unwrap();
@@ -224,7 +229,8 @@ async fn retry_after_is_obeyed_up_to_a_quarter_of_an_hour() {
             std::future::ready(sender.send(ours).map(|()| theirs).map_err(std::io::Error::other))
         });
         tokio::spawn(Client::over(link).keep_trying().run());
-        let (mut stream, began) = (streams.recv().await.unwrap(), tokio::time::Instant::now());
+        let mut stream = streams.recv().await.unwrap();
+        let began = tokio::time::Instant::now();
         stream.read_u8().await.unwrap();
         let refusal = format!("HTTP/1.1 503 Busy\r\nRetry-After: {wait}\r\n\r\n");
         stream.write_all(refusal.as_bytes()).await.unwrap();
@@ -252,7 +258,8 @@ async fn a_refused_certificate_is_explained() {
 
 #[tokio::test]
 async fn tcp_and_unix_listeners_take_the_right_token_only() -> Result<()> {
-    let (harness, folder) = (harness_with(MemoryStore::new()), tempfile::tempdir().unwrap());
+    let harness = harness_with(MemoryStore::new());
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("harness.sock");
     harness.serve_unix(UnixListener::bind(&path).unwrap())?;
     for url in [harness.listen("127.0.0.1:0").await?, format!("unix://{}", path.display())] {

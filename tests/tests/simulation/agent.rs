@@ -39,8 +39,10 @@ impl Talker {
         has_file: bool,
         mut random: Rng,
     ) -> Self {
-        let (reads_inputs, hands_over_state) = (random.bool(), random.bool());
-        let (random, running) = (Mutex::new(random), Mutex::default());
+        let reads_inputs = random.bool();
+        let hands_over_state = random.bool();
+        let random = Mutex::new(random);
+        let running = Mutex::default();
         Self {
             diary,
             is_frozen,
@@ -143,14 +145,16 @@ impl AgentHandler for Talker {
     async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
         let pause = millis(&mut self.random.lock().unwrap(), 300);
         sleep(pause).await;
-        Ok(match self.hands_over_state {
-            true => OpenedTurn::new().with_state(params.input_id.clone()),
-            false => OpenedTurn::new(),
+        Ok(if self.hands_over_state {
+            OpenedTurn::new().with_state(params.input_id.clone())
+        } else {
+            OpenedTurn::new()
         })
     }
 
     async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
-        let (input_id, session_id) = (&turn.params().input_id, turn.session_id().to_owned());
+        let input_id = &turn.params().input_id;
+        let session_id = turn.session_id().to_owned();
         assert!(turn.text().starts_with(input_id));
         assert_eq!(turn.take_state(), self.hands_over_state.then(|| input_id.clone()));
         let index =

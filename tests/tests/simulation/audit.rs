@@ -56,18 +56,17 @@ pub fn check(session_id: &str, log: &[Entry], diary: &Diary, totals: &mut Totals
     assert!(stored.eq(log), "the live subscriber of {session_id} saw another log");
     assert!((0..).zip(log).all(|(position, entry)| entry.position == position));
 
-    let (turns, inputs, said, asked, answered, owner) = Default::default();
     let mut audit = Audit {
         session_id,
         diary,
-        turns,
-        inputs,
-        said,
-        asked,
-        answered,
+        turns: Default::default(),
+        inputs: Default::default(),
+        said: Default::default(),
+        asked: Default::default(),
+        answered: Default::default(),
         given_up: BTreeSet::new(),
         closes: Vec::new(),
-        owner,
+        owner: Default::default(),
     };
     for (time, update) in seen {
         match update {
@@ -96,7 +95,8 @@ pub fn numbers(message: &str) -> (usize, usize) {
 
 /// The ids of the messages and calls since the last close, up to the turn's first event.
 fn history_before(turn_id: &str, log: &[Entry]) -> Vec<String> {
-    let (mut ids, mut has_started) = (Vec::new(), false);
+    let mut ids = Vec::new();
+    let mut has_started = false;
     for entry in log {
         match &entry.record {
             Record::TurnStarted(_) if has_started => break,

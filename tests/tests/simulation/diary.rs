@@ -72,9 +72,16 @@ pub struct Diary {
 
 impl Diary {
     pub fn new() -> Self {
-        let (trace, runs, absences, taken, seen) = Default::default();
         let is_printed = std::env::var_os("SIMULATION_TRACE").is_some();
-        Self { start: Instant::now(), is_printed, trace, runs, absences, taken, seen }
+        Self {
+            start: Instant::now(),
+            is_printed,
+            trace: Default::default(),
+            runs: Default::default(),
+            absences: Default::default(),
+            taken: Default::default(),
+            seen: Default::default(),
+        }
     }
 
     pub fn now(&self) -> Duration {

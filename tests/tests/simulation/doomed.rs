@@ -62,7 +62,8 @@ pub async fn use_and_delete(world: Arc<World>, mut random: Rng) {
 }
 
 pub async fn check_that_nothing_is_left(world: &World) {
-    let (store, id) = (world.store(), &format!("session:{ID}"));
+    let store = world.store();
+    let id = &format!("session:{ID}");
     assert_eq!(
         (store.load(id).await.unwrap(), store.read(id, 0, 1).await.unwrap()),
         (None, vec![])

@@ -32,7 +32,8 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
     // The sdk's own jitter.
     fastrand::seed(seed);
     let mut random = Rng::with_seed(seed);
-    let (world, mut helpers) = (Arc::new(World::new(&mut random)), JoinSet::new());
+    let world = Arc::new(World::new(&mut random));
+    let mut helpers = JoinSet::new();
     helpers.spawn(world.clone().monitor_health());
     let users = SESSIONS.map(|id| {
         helpers.spawn(people::watcher(world.clone(), id, random.fork()));
@@ -57,7 +58,8 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
     world.check_that_all_run_and_are_acked();
     for id in SESSIONS {
         let session = world.any_harness(&mut random).session(id);
-        let (log, pending) = (log_of(&session).await, session.pending().await.unwrap());
+        let log = log_of(&session).await;
+        let pending = session.pending().await.unwrap();
         assert_eq!(
             (pending.turn_id, pending.interactions, pending.custom_tools),
             (None, vec![], vec![])

@@ -37,9 +37,10 @@ pub async fn user(world: Arc<World>, id: &'static str, mut random: Rng) {
             if home.is_none() && random.u8(..3) == 0 {
                 executor = random.usize(..EXECUTORS.len());
             }
-            let session = match id == SESSIONS[3] {
-                true => world.any_harness(&mut random).pool().session(id),
-                false => world.executor(executor, &mut random).session(id),
+            let session = if id == SESSIONS[3] {
+                world.any_harness(&mut random).pool().session(id)
+            } else {
+                world.executor(executor, &mut random).session(id)
             };
             let sent = session.send(message.clone()).await;
             let outcome = sent.as_ref().map_err(ToString::to_string).map(|sent| &sent.turn_id);
@@ -75,9 +76,10 @@ pub async fn approver(world: Arc<World>, id: &'static str, mut random: Rng) {
         }
         let pending = session.pending().await.unwrap_or_default();
         for request in pending.interactions {
-            let _ = match random.bool() {
-                true => session.allow(&request.interaction_id, InteractionScope::Once).await,
-                false => session.deny(&request.interaction_id, "no").await,
+            let _ = if random.bool() {
+                session.allow(&request.interaction_id, InteractionScope::Once).await
+            } else {
+                session.deny(&request.interaction_id, "no").await
             };
         }
         for (tool_use_id, _) in pending.custom_tools {

@@ -110,6 +110,8 @@ async fn hit_harnesses_and_store(world: &World, mut random: Rng) {
         world.harness(number).shutdown().await;
         sleep(millis(&mut random, 3000)).await;
         world.replace_harness(number);
-        (0..EXECUTORS.len()).filter(is_led_there).for_each(|at| world.route(at, number));
+        for at in (0..EXECUTORS.len()).filter(is_led_there) {
+            world.route(at, number);
+        }
     }
 }

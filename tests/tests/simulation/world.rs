@@ -58,7 +58,8 @@ fn new_harness(store: &FaultyStore, number: usize) -> Harness {
 
 impl World {
     pub fn new(random: &mut Rng) -> Self {
-        let (weather, dice) = (Arc::new(Weather::default()), Mutex::new(random.fork()));
+        let weather = Arc::new(Weather::default());
+        let dice = Mutex::new(random.fork());
         weather.has_store_faults.store(random.u8(..4) > 0, Relaxed);
         let outside = weather.clone();
         let store = FaultyStore::new(move |_| {
@@ -76,7 +77,8 @@ impl World {
             process: Mutex::new(None),
         });
         let harnesses = Mutex::new([0, 1].map(|number| new_harness(&store, number)));
-        let (has_closes, diary) = (random.u8(..3) > 0, Arc::new(Mutex::new(Diary::new())));
+        let has_closes = random.u8(..3) > 0;
+        let diary = Arc::new(Mutex::new(Diary::new()));
         let world = Self { machines, weather, has_closes, store, harnesses, diary };
         for executor in 0..EXECUTORS.len() {
             world.route(executor, random.usize(..2));
@@ -151,7 +153,9 @@ impl World {
         assert!(task.await.unwrap_err().is_cancelled());
         let diary = &mut *self.diary();
         diary.note_absence(executor, LEASE / 4).is_crash = true;
-        diary.runs.iter_mut().for_each(|run| run.has_crashed |= run.executor == executor);
+        for run in diary.runs.iter_mut() {
+            run.has_crashed |= run.executor == executor;
+        }
     }
 
     /// Notes absences as the executors and their links see them, not as a harness does.

@@ -33,7 +33,11 @@ impl Keys {
 
     pub(super) fn channel_to(&self, peer: u64, public_key: &[u8]) -> Option<Channel> {
         let seal = SalsaBox::new(&PublicKey::from_slice(public_key).ok()?, &self.secret);
-        Some(Channel { seal, sent: (self.id, 0), received: (peer, 0) })
+        Some(Channel {
+            seal,
+            sent: Tally { sender: self.id, count: 0 },
+            received: Tally { sender: peer, count: 0 },
+        })
     }
 }
 
@@ -41,33 +45,44 @@ impl Keys {
 /// not sent. So an envelope opens once, in its turn, and only for its receiver.
 pub(super) struct Channel {
     seal: SalsaBox,
-    sent: (u64, u64),
-    received: (u64, u64),
+    sent: Tally,
+    received: Tally,
 }
 
-fn nonce((sender, count): (u64, u64)) -> Nonce {
-    [sender, count, 0].into_iter().flat_map(u64::to_be_bytes).collect()
+/// How many envelopes one end has sent.
+struct Tally {
+    sender: u64,
+    count: u64,
+}
+
+impl Tally {
+    fn nonce(&self) -> Nonce {
+        [self.sender, self.count, 0].into_iter().flat_map(u64::to_be_bytes).collect()
+    }
 }
 
 impl Channel {
     /// Each part is `<sender> <parts after it> <base64>`. No two are equal, or the server would
     /// merge them.
     pub(super) fn seal(&mut self, letters: &[&str]) -> Option<Vec<String>> {
-        let sealed = self.seal.encrypt(&nonce(self.sent), letters.join(BETWEEN_LETTERS).as_bytes());
-        self.sent.1 += 1;
+        let sealed =
+            self.seal.encrypt(&self.sent.nonce(), letters.join(BETWEEN_LETTERS).as_bytes());
+        self.sent.count += 1;
         let text = BASE64.encode(sealed.ok()?);
         let parts = text.as_bytes().chunks(PART_BYTES).rev().enumerate().rev();
         Some(
             parts
-                .map(|(after, part)| format!("{} {after} {}", self.sent.0, part.escape_ascii()))
+                .map(|(after, part)| {
+                    format!("{} {after} {}", self.sent.sender, part.escape_ascii())
+                })
                 .collect(),
         )
     }
 
     pub(super) fn open(&mut self, envelope: &str) -> Option<Vec<String>> {
         let sealed = BASE64.decode(envelope).ok()?;
-        let letters = self.seal.decrypt(&nonce(self.received), sealed.as_slice()).ok()?;
-        self.received.1 += 1;
+        let letters = self.seal.decrypt(&self.received.nonce(), sealed.as_slice()).ok()?;
+        self.received.count += 1;
         Some(String::from_utf8(letters).ok()?.split(BETWEEN_LETTERS).map(str::to_owned).collect())
     }
 }
@@ -84,7 +99,8 @@ impl Parts {
     /// With its last part, gives an envelope and who it claims to be from.
     pub(super) fn add(&mut self, backend: i32, part: &str) -> Option<(u64, String)> {
         let mut words = part.splitn(3, ' ');
-        let (sender, after) = (words.next()?.parse().ok()?, words.next()?.parse::<usize>().ok()?);
+        let sender = words.next()?.parse().ok()?;
+        let after = words.next()?.parse::<usize>().ok()?;
         let goes_on = self.last == (backend, after.checked_add(1)?);
         if !goes_on || self.text.len() > MAX_ENVELOPE_BYTES {
             self.text = String::new();

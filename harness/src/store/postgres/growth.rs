@@ -57,7 +57,8 @@ impl Growth {
         if !news.is_known_to_be_alone {
             news.ids.extend(ids.into_iter().map(str::to_owned));
             if news.ids.len() > MAX_WAITING_IDS {
-                (news.ids, news.is_about_any) = (BTreeSet::new(), true);
+                news.ids = BTreeSet::new();
+                news.is_about_any = true;
             }
             let has_news = news.is_about_any || !news.ids.is_empty();
             if has_news && !std::mem::replace(&mut news.is_being_told, true) {
@@ -80,7 +81,9 @@ impl Growth {
 
     /// The next notice without its origin, and whether another is due at once.
     fn next_list(&self) -> Option<(String, bool)> {
-        let (mut news, mut list, mut bytes) = (lock(&self.news), Vec::new(), 0);
+        let mut news = lock(&self.news);
+        let mut list = Vec::new();
+        let mut bytes = 0;
         if std::mem::take(&mut news.is_about_any) {
             news.ids.clear();
             return Some((String::new(), false));
@@ -137,7 +140,8 @@ impl Growth {
         changed: &(impl Fn(Option<&str>) + Sync),
     ) -> Result<(), Failure> {
         let (listener, mut notices) = Listener::open(server, LISTEN).await?;
-        let (mut earlier, mut census) = (None, tokio::time::interval(PATIENCE));
+        let mut earlier = None;
+        let mut census = tokio::time::interval(PATIENCE);
         loop {
             tokio::select! {
                 biased;
@@ -166,10 +170,10 @@ impl Growth {
                         continue;
                     }
                     self.note_company();
-                    earlier.iter_mut().filter(|pids| pids.len() == 1).for_each(Vec::clear);
-                    let list = notice.payload().split_once(' ').unwrap_or_default().1;
+                    for pids in earlier.iter_mut().filter(|pids| pids.len() == 1) { pids.clear(); }
+                    let (_, list) = notice.payload().split_once(' ').unwrap_or_default();
                     match serde_json::from_str::<Vec<String>>(list) {
-                        Ok(ids) => ids.iter().for_each(|id| changed(Some(id))),
+                        Ok(ids) => { for id in &ids { changed(Some(id)); } }
                         Err(_) => changed(None),
                     }
                 }

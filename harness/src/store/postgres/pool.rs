@@ -39,22 +39,27 @@ const READER_SETTINGS: &str = "SET plan_cache_mode = force_custom_plan";
 
 /// It keeps nothing of the server's detail, which can quote a row.
 #[derive(Debug)]
-pub(super) struct Failure(String, Option<SqlState>);
+pub(super) struct Failure {
+    message: String,
+    code: Option<SqlState>,
+}
 
 impl Failure {
     pub(super) fn new(what: impl Into<String>) -> Self {
-        Self(what.into(), None)
+        Self { message: what.into(), code: None }
     }
 
     pub(super) fn code(&self) -> Option<&SqlState> {
-        self.1.as_ref()
+        self.code.as_ref()
     }
 }
 
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         match (error.as_db_error(), std::error::Error::source(&error)) {
-            (Some(refusal), _) => Self(refusal.message().into(), Some(refusal.code().clone())),
+            (Some(refusal), _) => {
+                Self { message: refusal.message().into(), code: Some(refusal.code().clone()) }
+            }
             (None, Some(cause)) => Self::new(format!("{error}: {cause}")),
             (None, None) => Self::new(error.to_string()),
         }
@@ -69,7 +74,7 @@ impl From<Elapsed> for Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.message)
     }
 }
 
@@ -164,7 +169,8 @@ pub(super) struct Pool {
 impl Pool {
     /// A pool of one is the writer's.
     pub(super) fn new(server: Arc<Server>, size: usize) -> Self {
-        let (places, idle) = (Semaphore::new(size), Mutex::default());
+        let places = Semaphore::new(size);
+        let idle = Mutex::default();
         Self { server, places, is_for_reading: size > 1, idle }
     }
 

@@ -42,8 +42,9 @@ struct Links<'a> {
 
 /// Ends when a letter may have been lost. The next run has a new id and a new key.
 pub(super) async fn run(server: &Server, pool: &Pool, relay: &Relay) -> Result<(), Failure> {
-    let (keys, (channels, on_bounce)) = (Keys::new(), Default::default());
-    let (id, own) = (keys.id().cast_signed(), format!("bma_{}", keys.id()));
+    let keys = Keys::new();
+    let id = keys.id().cast_signed();
+    let own = format!("bma_{}", keys.id());
     let (listener, mut notices) = Listener::open(server, &format!("LISTEN {own}")).await?;
     pool.query(NOTIFY, &[&own]).await?;
     if timeout(ECHO_TIMEOUT, notices.recv()).await.is_err() {
@@ -56,7 +57,8 @@ pub(super) async fn run(server: &Server, pool: &Pool, relay: &Relay) -> Result<(
         "WITH joined AS (INSERT INTO bma_processes VALUES ($1, $2)) SELECT pg_notify($3, '')";
     pool.query(join, &[&id, &keys.public_key().as_slice(), &EVERYONE]).await?;
 
-    let links = Links { pool, relay, keys, channels, on_bounce };
+    let links =
+        Links { pool, relay, keys, channels: Default::default(), on_bounce: Default::default() };
     let stay_alive = async {
         loop {
             sleep(PATIENCE).await;
@@ -110,7 +112,9 @@ impl Links<'_> {
                 {
                     let letters =
                         lock(&self.channels).get_mut(&from).and_then(|it| it.open(&envelope));
-                    letters.iter().flatten().for_each(|text| self.relay.receive(from, text));
+                    for text in letters.iter().flatten() {
+                        self.relay.receive(from, text);
+                    }
                 }
             }
         }
@@ -126,7 +130,9 @@ impl Links<'_> {
                 let texts: Vec<_> = letters.iter().map(Letter::text).collect();
                 let parts = lock(&self.channels).get_mut(&to).and_then(|it| it.seal(&texts));
                 if self.pool.query(SEND, &[&to.cast_signed(), &parts]).await?.is_empty() {
-                    letters.into_iter().for_each(Letter::bounce);
+                    for letter in letters {
+                        letter.bounce();
+                    }
                     self.on_bounce.notify_one();
                 }
             }

@@ -120,7 +120,8 @@ impl Store for PostgresStore {
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
         let sql = "SELECT json FROM bma_entries WHERE id = $1 AND position >= $2
                    ORDER BY position LIMIT $3";
-        let (from, limit) = (signed(from), signed(limit as u64));
+        let from = signed(from);
+        let limit = signed(limit as u64);
         let rows = self.select(sql, &[&id.as_bytes(), &from, &limit], |row| row.try_get(0)).await?;
         rows.into_iter().map(|json| text(json).map(Arc::from)).collect()
     }

@@ -116,7 +116,9 @@ fn add_variables(
     for &(name, variable) in VARIABLES {
         match read(variable) {
             _ if settings.contains_key(name) => {}
-            Ok(value) if !value.is_empty() => drop(settings.insert(name.to_owned(), value)),
+            Ok(value) if !value.is_empty() => {
+                settings.insert(name.to_owned(), value);
+            }
             Err(VarError::NotUnicode(_)) => {
                 return Err(invalid(format_args!("{variable} is not UTF-8")));
             }
@@ -151,7 +153,8 @@ fn read_url(url: &str) -> Option<Settings> {
         (host.trim_matches(['[', ']']), port)
     });
     let (hosts, ports): (Vec<_>, Vec<_>) = split.unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let hosts = hosts.join(",");
+    let ports = ports.join(",");
     let parts = [
         ("user", user),
         ("password", password),
@@ -219,7 +222,8 @@ fn find_password(lines: &str, settings: &Settings) -> Option<String> {
     let dbname = settings.get("dbname").unwrap_or(&user);
     let wanted = [host, first("port").unwrap_or("5432"), dbname, &user];
     lines.trim_start_matches('\u{feff}').lines().find_map(|line| {
-        let (mut fields, mut letters) = (vec![String::new()], line.chars());
+        let mut fields = vec![String::new()];
+        let mut letters = line.chars();
         while let Some(letter) = letters.next() {
             match letter {
                 ':' => fields.push(String::new()),

@@ -74,7 +74,8 @@ impl HistoryPages {
 
     /// All that is left, or `None` if that is too much to hold.
     pub(super) async fn collect(mut self) -> Result<Option<Vec<HistoryItem>>> {
-        let (mut all, mut bytes) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut bytes = 0;
         while let Some(items) = self.next().await? {
             bytes += items.iter().map(HistoryItem::weight).sum::<usize>();
             if bytes > MAX_HISTORY_BYTES {
@@ -87,10 +88,12 @@ impl HistoryPages {
 
     /// One page, and where the next begins.
     async fn read(&self, after: i64) -> Result<(Vec<Event>, Option<i64>)> {
-        let (turn, client) = (self.link.turn(), self.link.client());
+        let turn = self.link.turn();
+        let client = self.link.client();
         turn.check_live()?;
         flush_earlier_turns(client.table(), turn).await?;
-        let (page, downloads) = (self.ask(after).await?, client.uplink().downloads()?);
+        let page = self.ask(after).await?;
+        let downloads = client.uplink().downloads()?;
         let next = page.events.last().map(|last| last.bma_sequence).filter(|_| page.has_more);
         if next.is_some_and(|next| next <= after) {
             return Err(malformed("its pages do not advance"));
@@ -112,10 +115,12 @@ impl HistoryPages {
     }
 
     async fn ask(&self, after: i64) -> Result<SessionHistoryResult> {
-        let (turn, uplink) = (self.link.turn(), self.link.client().uplink());
+        let turn = self.link.turn();
+        let uplink = self.link.client().uplink();
         let mut params = SessionHistoryParams::new(&**turn.session_id(), &**turn.turn_id());
         params.after = Some(after).filter(|after| *after > 0);
-        let (mut failing_since, mut failures) = (None::<(Instant, _)>, 0);
+        let mut failing_since = None::<(Instant, _)>;
+        let mut failures = 0;
         loop {
             let peer = uplink.next_peer().await?;
             let error = match peer.call::<SessionHistory>(&params).await {

@@ -77,8 +77,8 @@ impl Interaction {
     pub(super) async fn ask(self, link: &TurnLink) -> Result<InteractionResponseParams> {
         let Self { mut params, expires_in } = self;
         let turn = link.turn();
-        (params.session_id, params.turn_id) =
-            (turn.session_id().to_string(), turn.turn_id().to_string());
+        params.session_id = turn.session_id().to_string();
+        params.turn_id = turn.turn_id().to_string();
         let wait = expires_in.or_else(|| time_until(params.expires_at.as_deref()?));
         params.expires_at = expires_in.map(timestamp_in).or(params.expires_at);
 

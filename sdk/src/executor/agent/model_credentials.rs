@@ -55,7 +55,8 @@ impl Cache {
     pub(super) fn of_turn(params: &TurnStartParams) -> Option<Self> {
         let metadata = params.metadata.as_ref()?;
         let expires_at = metadata.get("model_token_expires_at").map(String::as_str);
-        let (url, token) = (metadata.get("model_base_url")?, metadata.get("model_token")?);
+        let url = metadata.get("model_base_url")?;
+        let token = metadata.get("model_token")?;
         Some(Self::new(url, token, expires_at, Duration::ZERO))
     }
 

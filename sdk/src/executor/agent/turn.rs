@@ -58,16 +58,23 @@ struct Shared {
 impl Turn {
     pub(super) fn new(live: Arc<LiveTurn>, params: TurnStartParams, client: ClientHandle) -> Self {
         let credentials = Cache::of_turn(&params).map(Box::new).into();
-        let (state, has_spent_its_state, is_resumed, past) = Default::default();
         let link = TurnLink::new(live, client);
-        let shared = Shared { link, state, has_spent_its_state, is_resumed, past, credentials };
+        let shared = Shared {
+            link,
+            state: Default::default(),
+            has_spent_its_state: Default::default(),
+            is_resumed: Default::default(),
+            past: Default::default(),
+            credentials,
+        };
         Self { shared: shared.into(), run: Run { params, recorded_before: None }.into() }
     }
 
     /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
     pub(super) fn for_input(&self, input: &TurnInputParams, session_ref: &str) -> Self {
         let mut params = self.params().clone().with_executor_session_ref(session_ref);
-        (params.input, params.input_id) = (input.input.clone(), input.input_id.clone());
+        params.input = input.input.clone();
+        params.input_id = input.input_id.clone();
         let recorded_before = Some(self.live().recording().count());
         Self { shared: self.shared.clone(), run: Run { params, recorded_before }.into() }
     }
@@ -136,7 +143,8 @@ impl Turn {
     /// not there, and [`ErrorKind::Offline`] for any other failure.
     pub async fn file(&self, block: &AgentInputBlock) -> Result<Vec<u8>> {
         let uplink = self.shared.link.client().uplink();
-        let (downloads, ids) = (uplink.downloads()?, [self.session_id(), self.turn_id()]);
+        let downloads = uplink.downloads()?;
+        let ids = [self.session_id(), self.turn_id()];
         let setting = |name| Some(self.params().metadata.as_ref()?.get(name)?.as_str());
         let endpoint = setting("tools_mcp_url").zip(setting("tools_mcp_token"));
         match downloads.file(block, ids, endpoint).await {
@@ -246,7 +254,8 @@ impl Turn {
     /// # Errors
     /// Those of [`Self::emit`], whose cancel safety this shares.
     pub async fn emit_as(&self, id: EventId, event: impl Into<AgentEvent>) -> Result<String> {
-        let (id, event) = (id.into_string(), event.into());
+        let id = id.into_string();
+        let event = event.into();
         if matches!(event, AgentEvent::SessionStatusIdle(_) | AgentEvent::SessionStatusRunning(_)) {
             return Err(Error::new(
                 ErrorKind::Invalid,

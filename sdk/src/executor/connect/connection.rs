@@ -136,9 +136,10 @@ impl<H: Host> Connector<H> {
         Connection { peer, protocol, .. }: &Connection,
         previous: Option<&ExecutorRegisterResult>,
     ) -> Result<ExecutorRegisterResult> {
-        let (declared, sessions) =
-            (self.uplink.capabilities(Clone::clone), self.host.active_sessions());
-        let (environment_id, info) = (self.tokens.environment_id(), self.info.clone());
+        let declared = self.uplink.capabilities(Clone::clone);
+        let sessions = self.host.active_sessions();
+        let environment_id = self.tokens.environment_id();
+        let info = self.info.clone();
         let mut params =
             ExecutorRegisterParams::new(declared.clone(), environment_id, info, protocol.clone());
         let has_turns = peer.check_version(TurnStart::INFO).is_ok();
@@ -152,7 +153,9 @@ impl<H: Host> Connector<H> {
             params = params.with_resume(resume);
         }
         // The harness's first request can follow at once, and must find the client online.
-        let (host, uplink, registered) = (self.host.clone(), self.uplink.clone(), peer.clone());
+        let host = self.host.clone();
+        let uplink = self.uplink.clone();
+        let registered = peer.clone();
         let protocol = protocol.clone();
         let renewal = Renewal::sent_now(peer);
         let go_online = move |result: &ExecutorRegisterResult| {

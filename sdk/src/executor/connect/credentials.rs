@@ -49,8 +49,8 @@ impl Credentials {
     }
 
     fn new(route: String, environment_id: &str, secret: String) -> Self {
-        let (base_url, environment_id) =
-            (DEFAULT_BASE_URL.to_owned(), trimmed(environment_id).into());
+        let base_url = DEFAULT_BASE_URL.to_owned();
+        let environment_id = trimmed(environment_id).into();
         Self { base_url, route, environment_id, secret: trimmed(&secret).to_owned() }
     }
 
@@ -71,8 +71,8 @@ impl Credentials {
         let url = format!("{scheme}://{host}{port}{path}/{}/token", self.route);
         dial::bearer(&self.secret)?;
         let url = url.parse().map_err(|_| malformed())?;
-        let (has_machine_id, environment_id) =
-            (self.route.starts_with(MACHINES), self.environment_id);
+        let has_machine_id = self.route.starts_with(MACHINES);
+        let environment_id = self.environment_id;
         Ok(Tokens::Exchange { url, credential: self.secret, environment_id, has_machine_id })
     }
 }

@@ -136,7 +136,8 @@ impl Dialer {
         let upgraded = hyper::upgrade::on(response).await.map_err(|e| offline(STEP, e))?;
         let parts = upgraded.downcast::<TokioIo<BoxStream>>();
         let parts = parts.map_err(|_| offline(STEP, "the stream was not handed back"))?;
-        let (stream, unread) = (parts.io.into_inner(), parts.read_buf.into());
+        let stream = parts.io.into_inner();
+        let unread = parts.read_buf.into();
         let socket = Socket::new(stream, unread, Role::Client, MAX_FRAME_BYTES).await;
         if let Some(protocol) = agreed {
             return Ok((socket, protocol));
@@ -191,7 +192,8 @@ fn as_http(url: &str) -> Option<Uri> {
 
 /// Where a redirect leads, which is never out of TLS.
 fn located(from: &Uri, location: &str) -> Result<Uri> {
-    let (scheme, authority) = (from.scheme_str().unwrap_or_default(), host_and_port(from));
+    let scheme = from.scheme_str().unwrap_or_default();
+    let authority = host_and_port(from);
     let to = match location.strip_prefix('/') {
         Some(rest) if rest.starts_with('/') => as_http(&format!("{scheme}:{location}")),
         Some(_) => as_http(&format!("{scheme}://{authority}{location}")),
@@ -209,7 +211,8 @@ fn redirected(from: &Uri, location: &str) -> Result<Uri> {
 }
 
 fn untrusted(to: &Uri) -> Error {
-    let (scheme, host) = (to.scheme_str().unwrap_or_default(), to.host().unwrap_or_default());
+    let scheme = to.scheme_str().unwrap_or_default();
+    let host = to.host().unwrap_or_default();
     offline("a redirect", format!("it leads to {scheme}://{host}; set that URL if you trust it"))
 }
 
@@ -219,7 +222,9 @@ fn host_and_port(url: &Uri) -> &str {
 
 async fn send(stream: BoxStream, mut request: Request<Full<Bytes>>) -> Result<Exchanged> {
     let url = request.uri().clone();
-    request.headers_mut().extend(host_and_port(&url).parse().ok().map(|host| (header::HOST, host)));
+    if let Ok(host) = host_and_port(&url).parse() {
+        request.headers_mut().insert(header::HOST, host);
+    }
     let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
     *request.uri_mut() = format!("{}{query}", url.path()).parse().unwrap_or_default();
 

@@ -59,7 +59,8 @@ impl Downloads {
         let Some((routes, secret)) = self.machine.as_ref().filter(|_| has_reference(blocks)) else {
             return Ok(());
         };
-        let (mut resolved, mut bytes) = (Vec::new(), 0);
+        let mut resolved = Vec::new();
+        let mut bytes = 0;
         for block in &*blocks {
             if block.type_ != AgentInputBlockType::InputRef {
                 resolved.push(block.clone());

@@ -140,7 +140,9 @@ async fn tcp(url: &Uri, patience: Duration) -> Result<BoxStream> {
 
 async fn tunnel(stream: BoxStream, proxy: &Intercept, to: &Uri) -> Result<BoxStream> {
     const STEP: &str = "the proxy";
-    let (via, opened, to) = (proxy.uri().clone(), Opened(Some(stream)), to.clone());
+    let via = proxy.uri().clone();
+    let opened = Opened(Some(stream));
+    let to = to.clone();
     let tunnel = match proxy.uri().scheme_str().unwrap_or_default() {
         scheme @ ("socks4" | "socks4a") => {
             let mut socks = SocksV4::new(via, opened).local_dns(scheme == "socks4");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bma_executor_rpc::close::{self, Closed};
-use bma_executor_rpc::time::Backoff;
+use bma_executor_rpc::time::{Backoff, jittered};
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -64,7 +64,7 @@ impl<H: Host> Supervisor<H> {
             tracing::warn!(%error, "reconnecting");
             let mut pause = self.backoff.delay(self.failures);
             if self.connector.is_busy() {
-                pause = pause.min(self.urgent_pause().mul_f64(0.5 + fastrand::f64() / 2.0));
+                pause = pause.min(jittered(self.urgent_pause()));
             }
             // On top, so that clients who were all told the same time do not return as one.
             sleep(error.retry_after() + pause).await;
@@ -116,7 +116,8 @@ impl<H: Host> Supervisor<H> {
                 let registration = self.registration.insert(registration);
                 connector.maintain(connection, registration).await;
                 if since.elapsed() >= heartbeat_of(registration) {
-                    (self.failures, self.refusals) = (0, 0);
+                    self.failures = 0;
+                    self.refusals = 0;
                 }
                 None
             }
@@ -165,7 +166,9 @@ impl<H: Host> Supervisor<H> {
 
     pub(crate) async fn say_goodbye(self) {
         let goodbye = ExecutorCloseParams::new("shutdown");
-        self.connector.uplink().peer().map(|peer| peer.notify::<ExecutorClose>(&goodbye));
+        if let Some(peer) = self.connector.uplink().peer() {
+            peer.notify::<ExecutorClose>(&goodbye);
+        }
         if let Some(connection) = self.connection
             && let Some(last_frames) = connection.close(close::NORMAL).await
         {

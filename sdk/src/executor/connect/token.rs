@@ -25,7 +25,8 @@ pub struct Token {
 impl Token {
     /// A token that is never refreshed. The URL is `ws://`, `wss://` or `unix://`.
     pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
-        let (url, secret) = (trimmed(&url.into()).to_owned(), trimmed(&token.into()).to_owned());
+        let url = trimmed(&url.into()).to_owned();
+        let secret = trimmed(&token.into()).to_owned();
         Self { url, secret, lifetime: None }
     }
 

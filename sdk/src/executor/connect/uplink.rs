@@ -116,8 +116,9 @@ impl Uplink {
             if state.capabilities != *declared {
                 announce(&peer, &state.capabilities);
             }
-            (state.peer, state.is_drained, state.protocol) =
-                (Some(peer), is_drained, Some(protocol));
+            state.peer = Some(peer);
+            state.is_drained = is_drained;
+            state.protocol = Some(protocol);
         });
     }
 

@@ -205,7 +205,9 @@ impl<A> Session<A> {
 
     /// Undoes [`Self::accept_turn`], which did not reach the disk.
     pub(crate) fn take_back_turn(&mut self, was_open: bool, budget: &mut Budget) {
-        self.turns.pop_back().inspect(|turn| budget.journal().set(turn.key, None));
+        if let Some(turn) = self.turns.pop_back() {
+            budget.journal().set(turn.key, None);
+        }
         self.is_open = was_open;
         self.record(budget);
     }
@@ -292,7 +294,8 @@ impl<A> Session<A> {
 
     /// Gives the event's serial.
     pub(crate) fn push(&mut self, turn_id: &Arc<str>, event: NewEvent, budget: &mut Budget) -> i64 {
-        let (serial, commit) = (budget.journal().next_key(), budget.journal().next_commit());
+        let serial = budget.journal().next_key();
+        let commit = budget.journal().next_commit();
         let event = Event::new(serial, commit, turn_id.clone(), event);
         self.note_queued(&event, budget);
         self.outbox.push(event);
@@ -341,7 +344,8 @@ impl<A> Session<A> {
         &mut self,
         budget: &mut Budget,
     ) -> Option<(Ticket, &Event, &Arc<str>)> {
-        let (window, journal) = (budget.limits().event_window, budget.journal());
+        let window = budget.limits().event_window;
+        let journal = budget.journal();
         let last_serial = self.held_deltas.front().map_or(i64::MAX, |(after, _)| *after);
         let may_go = |event: &Event| {
             event.serial() <= last_serial
@@ -364,7 +368,8 @@ impl<A> Session<A> {
         answer: Answer,
         budget: &mut Budget,
     ) -> Effects {
-        let (mut effects, was_proven) = (Effects::default(), self.outbox.is_proven());
+        let mut effects = Effects::default();
+        let was_proven = self.outbox.is_proven();
         self.outbox.answer(ticket, answer, &mut effects);
         for event in &effects.stored {
             budget.remove_acked(event.weight());
@@ -374,11 +379,15 @@ impl<A> Session<A> {
             note_discarded(event, budget);
         }
         if let Some((turn_id, _)) = &effects.rejection {
-            self.outbox.events().iter().take(2).for_each(|event| self.note_queued(event, budget));
+            for event in self.outbox.events().iter().take(2) {
+                self.note_queued(event, budget);
+            }
             self.record_turn(turn_id, false, budget);
         }
         if let Some(turn_id) = &effects.lost_ending {
-            self.turns.iter_mut().for_each(|turn| turn.owes_ending |= turn.id == *turn_id);
+            for turn in &mut self.turns {
+                turn.owes_ending |= turn.id == *turn_id;
+            }
             self.record_turn(turn_id, true, budget);
         }
         // Either can be the last of a deleted session.
@@ -403,8 +412,10 @@ impl<A> Session<A> {
     }
 
     fn record(&self, budget: &mut Budget) {
-        let (session_id, is_open) = ((*self.id).into(), self.is_open);
-        let (head_sequence, is_proven) = (self.outbox.head_sequence(), self.outbox.is_proven());
+        let session_id = (*self.id).into();
+        let is_open = self.is_open;
+        let head_sequence = self.outbox.head_sequence();
+        let is_proven = self.outbox.is_proven();
         let record = Record::Session { session_id, head_sequence, is_proven, is_open };
         budget.journal().set(self.key, Some(record));
     }
@@ -412,7 +423,8 @@ impl<A> Session<A> {
     fn record_turn(&self, turn_id: &str, is_running: bool, budget: &mut Budget) {
         if let Some(PastTurn { key, result, .. }) = self.turns.iter().rfind(|it| *it.id == *turn_id)
         {
-            let (session_id, turn_id) = ((*self.id).into(), turn_id.into());
+            let session_id = (*self.id).into();
+            let turn_id = turn_id.into();
             budget
                 .journal()
                 .set(*key, Some(Record::Turn { session_id, turn_id, result, is_running }));

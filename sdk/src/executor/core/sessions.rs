@@ -139,7 +139,9 @@ mod tests {
     #[test]
     fn only_a_new_session_evicts_and_only_the_oldest_at_rest() {
         let mut sessions = Sessions::<()>::default();
-        (0..MAX_SESSIONS).chain([0]).for_each(|id| accept(&mut sessions, id, 0));
+        for id in (0..MAX_SESSIONS).chain([0]) {
+            accept(&mut sessions, id, 0);
+        }
         assert_eq!(sessions.to_evict("1"), []);
         sessions.get_mut("1").unwrap().0.set_phase(Phase::Opening);
         assert_eq!(sessions.to_evict("new")[..2], ["2".into(), "3".into()]);
@@ -149,7 +151,9 @@ mod tests {
     fn a_restart_keeps_the_latest_turns_and_sends_nothing_that_is_not_on_disk() {
         let [mut sessions, mut restarted] = [(); 2].map(|()| Sessions::<()>::default());
         sessions.restore(&[]).unwrap();
-        (0..=1024).for_each(|turn_id| accept(&mut sessions, 7, turn_id));
+        for turn_id in 0..=1024 {
+            accept(&mut sessions, 7, turn_id);
+        }
         let changes = sessions.budget().journal().begin_commit().into_iter();
         let rows: Vec<_> = changes.filter_map(|(key, json)| Some((key, json?))).collect();
         restarted.restore(&rows).unwrap();

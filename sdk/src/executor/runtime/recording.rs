@@ -37,9 +37,10 @@ impl Recording {
     pub(crate) fn add_event(&self, id: &str, json: &str) {
         let Some(mut tape) = self.0.get().map(|tape| lock(tape)) else { return };
         tape.bytes += id.len() + json.len();
-        match tape.bytes <= MAX_HISTORY_BYTES {
-            true => tape.events.push((id.to_owned(), json.to_owned())),
-            false => tape.events = Vec::new(),
+        if tape.bytes <= MAX_HISTORY_BYTES {
+            tape.events.push((id.to_owned(), json.to_owned()))
+        } else {
+            tape.events = Vec::new()
         }
     }
 

@@ -66,18 +66,16 @@ pub(super) struct Assigned {
 
 impl Assigned {
     pub(super) fn new(assignment: SessionAssignParams) -> Self {
-        let (ending, has_lost_its_lease, on_prepared, on_stop, on_released, handlers, results) =
-            Default::default();
         let assignment = watch::Sender::new(assignment.into());
         Self {
             assignment,
-            ending,
-            has_lost_its_lease,
-            on_prepared,
-            on_stop,
-            on_released,
-            handlers,
-            results,
+            ending: Default::default(),
+            has_lost_its_lease: Default::default(),
+            on_prepared: Default::default(),
+            on_stop: Default::default(),
+            on_released: Default::default(),
+            handlers: Default::default(),
+            results: Default::default(),
         }
     }
 
@@ -136,8 +134,10 @@ impl Assigned {
     }
 
     pub(super) async fn live(&self, client: &ClientHandle, hooks: Option<Arc<dyn Hooks>>) {
-        let (first, mut lease_ended) = (self.assignment(), std::pin::pin!(client.lease_ended()));
-        let (id, deadline) = (&first.session_id, allowed(first.deadline_ms.map(|it| it as f64)));
+        let first = self.assignment();
+        let mut lease_ended = std::pin::pin!(client.lease_ended());
+        let id = &first.session_id;
+        let deadline = allowed(first.deadline_ms.map(|it| it as f64));
         let reason = tokio::select! {
             biased;
             () = &mut lease_ended => {
@@ -186,8 +186,9 @@ impl Assigned {
         }
         self.on_prepared.cancel();
         loop {
-            let it = assignments.borrow_and_update().clone();
-            let ready = SessionReadyParams::new(&it.lease.token, &it.session_id, &it.work_id);
+            let latest = assignments.borrow_and_update().clone();
+            let ready =
+                SessionReadyParams::new(&latest.lease.token, &latest.session_id, &latest.work_id);
             let is_taken =
                 client.deliver::<SessionReady>(&ready).await.is_ok_and(|ack| ack.accepted);
             if !is_taken && assignments.has_changed().is_ok_and(|has| !has) {

@@ -35,7 +35,8 @@ pub(super) async fn run(
     on_stop: &CancellationToken,
     grace: Duration,
 ) -> ToolResultParams {
-    let (began, mut task) = (Instant::now(), None);
+    let began = Instant::now();
+    let mut task = None;
     let working = async {
         session.prepared().await;
         task.insert(AbortOnDropHandle::new(tokio::spawn(work))).await
@@ -90,7 +91,8 @@ pub(super) async fn deliver(
         let mut bytes = to_json(&result).len();
         if bytes > limit {
             let why = format!("the result has {bytes} bytes, which is too large to send");
-            (result, bytes) = (failed(&result.session_id, &result.tool_call_id, &why), why.len());
+            result = failed(&result.session_id, &result.tool_call_id, &why);
+            bytes = why.len();
         }
         match client.deliver::<ToolResult>(&result).await {
             Err(error)

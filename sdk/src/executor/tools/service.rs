@@ -85,8 +85,15 @@ impl Tools {
         max_sessions: usize,
         cancel_grace: Duration,
     ) -> Arc<Self> {
-        let (state, on_done) = Default::default();
-        Arc::new(Self { client, served, hooks, max_sessions, cancel_grace, state, on_done })
+        Arc::new(Self {
+            client,
+            served,
+            hooks,
+            max_sessions,
+            cancel_grace,
+            state: Default::default(),
+            on_done: Default::default(),
+        })
     }
 
     pub(crate) fn serve(self: &Arc<Self>, method: &str, params: &RawValue, call: Incoming) {
@@ -105,7 +112,8 @@ impl Tools {
 
     /// Each method answers before it acts, so that no report overtakes the answer.
     fn assign(self: &Arc<Self>, params: SessionAssignParams, reply: Reply<m::SessionAssign>) {
-        let (mut state, id) = (lock(&self.state), params.session_id.clone());
+        let mut state = lock(&self.state);
+        let id = params.session_id.clone();
         let known = state.sessions.get(&id).cloned();
         let checked =
             require_ids([&id]).and(require(!params.lease.token.is_empty(), "lease.token is empty"));
@@ -127,7 +135,8 @@ impl Tools {
         if needs_more && self.hooks.is_none() {
             tracing::warn!(session_id = ?id, "no hook prepares the session's MCP servers and resources");
         }
-        let (tools, session) = (self.clone(), Arc::new(Assigned::new(params)));
+        let tools = self.clone();
+        let session = Arc::new(Assigned::new(params));
         state.sessions.insert(id.clone(), session.clone());
         self.client.set_session_active(&id, true);
         tokio::spawn(async move {
@@ -156,7 +165,9 @@ impl Tools {
             _ => None,
         };
         reply.ok(&ToolCancelResult::new(running.is_some()));
-        running.inspect(|on_stop| on_stop.cancel());
+        if let Some(on_stop) = running {
+            on_stop.cancel();
+        }
     }
 
     fn admit<'a>(
@@ -228,19 +239,22 @@ impl Tools {
                         calls::run(work, &session, &context, &on_stop, tools.cancel_grace).await,
                     );
                     drop(is_handling);
-                    let (result, bytes) = match session.has_lost_its_lease() {
-                        true => (
+                    let (result, bytes) = if session.has_lost_its_lease() {
+                        (
                             calls::failed(
                                 &id.session_id,
                                 &id.tool_call_id,
                                 "the call was stopped with its lease",
                             ),
                             0,
-                        ),
-                        false => calls::deliver(&tools.client, &session, result).await,
+                        )
+                    } else {
+                        calls::deliver(&tools.client, &session, result).await
                     };
                     lock(&tools.state).calls.finish(&id, result, bytes);
-                    session.ends_after_one_result().then(|| session.stop("completed", None));
+                    if session.ends_after_one_result() {
+                        session.stop("completed", None);
+                    }
                     drop(is_reporting);
                     tools.on_done.notify_waiters();
                 });
@@ -255,7 +269,9 @@ impl Tools {
         let _ =
             timeout(grace, until(&self.on_done, || !sessions().iter().any(|it| it.has_calls())))
                 .await;
-        sessions().iter().for_each(|session| session.stop("shutdown", None));
+        for session in &sessions() {
+            session.stop("shutdown", None);
+        }
         for session in sessions() {
             session.released().await;
         }

@@ -31,7 +31,8 @@ impl Toolbox {
     pub(crate) fn add<T: Case<ToolCallParams>>(&mut self, handler: impl ToolHandler<T>) -> bool {
         let handler = Arc::new(handler);
         let tool: Tool = Box::new(move |input, context| {
-            let (handler, input) = (handler.clone(), input.to_owned());
+            let handler = handler.clone();
+            let input = input.to_owned();
             Box::pin(async move {
                 let unfit = |error| ToolError::failed(Refusal::invalid_params(&error).message);
                 handler(serde_json::from_str(&input).map_err(unfit)?, context).await

@@ -11,7 +11,9 @@ fn event(serial: i64, turn: usize, text: &str) -> Event {
 
 fn outbox_of(count: i64) -> Outbox {
     let mut outbox = Outbox::default();
-    (1..=count).for_each(|serial| outbox.push(event(serial, 0, "text")));
+    for serial in 1..=count {
+        outbox.push(event(serial, 0, "text"));
+    }
     outbox
 }
 
@@ -49,7 +51,8 @@ fn an_ack_beyond_what_was_sent_renumbers_and_loses_nothing() {
 
 #[test]
 fn the_borrowed_params_are_the_generated_ones() {
-    let (mut outbox, body) = (Outbox::default(), serde_json::json!({"type": "session.error"}));
+    let mut outbox = Outbox::default();
+    let body = serde_json::json!({"type": "session.error"});
     outbox.push(Event::new(2, 0, "t".into(), NewEvent::new("e".into(), &body)));
     let (ticket, event) = outbox.next(1, |_| true).unwrap();
     let generated = SessionEventParams::new(serde_json::from_value(body).unwrap(), "s\"\n");
@@ -224,7 +227,9 @@ fn run_world(seed: u64) -> World {
                 world.platform.refuses.insert(event.id.to_string());
             }
             world.push(event, index == length);
-            (0..random.u8(..4)).for_each(|_| world.step(true));
+            for _ in 0..random.u8(..4) {
+                world.step(true);
+            }
         }
         if random.u8(..5) == 0 {
             world.drain();
