@@ -15,6 +15,7 @@ use bma_executor_rpc::{Error, Result, check_direction, debug_as};
 
 use super::cluster::messages::CallMode;
 use super::cluster::remote::{Remote, require_fresh};
+use super::session::absent_agent;
 use super::session::handle::Session;
 use super::session::sending::Destination;
 #[cfg(feature = "tools")]
@@ -141,7 +142,7 @@ impl Executor {
     /// # Errors
     /// Those of [every call](Self).
     pub async fn cancel_turn(&self, params: TurnCancelParams) -> Result<bool> {
-        Ok(self.call::<m::TurnCancel>(params).await?.canceled)
+        absent_agent::cancel(&self.0, &params).await
     }
 
     /// Answers an approval or a question.

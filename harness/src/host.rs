@@ -22,6 +22,7 @@ use super::log::logs::Logs;
 use super::log::storage::{DynStore, Storage, StoreOf};
 use super::platform::{AgentPlatform, Hooks};
 use super::pool::Pool;
+use super::resumer::keep_resuming;
 use super::serve::dispatch::RESERVED;
 use super::serve::gate::{Authenticator, Gate, Identity};
 use super::serve::server::Server;
@@ -330,6 +331,7 @@ impl HarnessBuilder {
         let storage = Storage::new(self.store, self.settings.request_timeout);
         let members = Members::new(Logs::new(storage, self.hooks.clone()), self.settings);
         relay::start(&members);
+        members.logs().tasks().spawn(keep_resuming(Arc::downgrade(&members), self.hooks.clone()));
         #[cfg(feature = "tools")]
         members
             .logs()

@@ -1,12 +1,16 @@
 //! What an application gives a harness: its store and its hooks.
 
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+
 use bma_executor_protocol::methods::{Method, ModelTokenRefresh};
 use bma_executor_protocol::stubs::Refusal;
 use bma_executor_protocol::types::{
     InteractionCancelParams, InteractionRequestParams, ModelTokenRefreshParams,
     ModelTokenRefreshResult, SessionEventDeltaParams,
 };
-use bma_executor_rpc::Result;
+use bma_executor_rpc::{Error, ErrorKind, Result, debug_as};
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::executor::Executor;
@@ -64,7 +68,76 @@ pub trait AgentPlatform: Send + Sync + 'static {
         let _ = (executor_id, params);
         async { Err(Refusal::unserved_by_harness(ModelTokenRefresh::NAME).into()) }
     }
+
+    /// Gives an interrupted turn what is never stored: its metadata, and its pool's filter. It can be
+    /// asked more than once for a turn, and in any process.
+    ///
+    /// With `None`, the default, a turn that had metadata fails. One whose pool had a filter goes on only
+    /// if its executor is back within the lease. Any other goes on.
+    ///
+    /// # Errors
+    /// After a [retryable](bma_executor_rpc::Error::is_retryable) one it is asked again. Any other
+    /// fails the turn.
+    fn resume_turn(
+        &self,
+        turn: &InterruptedTurn,
+    ) -> impl Future<Output = Result<Option<Resumption>>> + Send {
+        let _ = turn;
+        async { Ok(None) }
+    }
 }
+
+/// A turn that has lost its agent, for [`AgentPlatform::resume_turn`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InterruptedTurn {
+    /// Its session.
+    pub session_id: String,
+    /// The turn.
+    pub turn_id: String,
+    /// The executor that was last sent it.
+    pub executor_id: String,
+}
+
+/// How an interrupted turn goes on. `Debug` leaves the metadata out.
+#[derive(Default)]
+#[must_use]
+pub struct Resumption {
+    metadata: Option<BTreeMap<String, String>>,
+    filters: Vec<Filter>,
+}
+
+type Filter = Box<dyn Fn(&Executor) -> bool + Send + Sync>;
+
+impl Resumption {
+    /// With no metadata, on any executor that the turn can reach.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the metadata that it runs under from now on.
+    pub fn with_metadata(mut self, metadata: BTreeMap<String, String>) -> Self {
+        self.metadata = Some(metadata);
+        self
+    }
+
+    /// Keeps only the executors that `admits` is true for, as [`Pool::filter`](super::Pool::filter) does.
+    pub fn filter(mut self, admits: impl Fn(&Executor) -> bool + Send + Sync + 'static) -> Self {
+        self.filters.push(Box::new(admits));
+        self
+    }
+
+    pub(crate) fn admits(&self, executor: &Executor) -> bool {
+        let all_admit = AssertUnwindSafe(|| self.filters.iter().all(|admits| admits(executor)));
+        std::panic::catch_unwind(all_admit).unwrap_or(false)
+    }
+
+    pub(crate) fn into_metadata(self) -> Option<BTreeMap<String, String>> {
+        self.metadata
+    }
+}
+
+debug_as!(Resumption);
 
 macro_rules! platform_without_hooks {
     ($store:ty) => {
@@ -87,6 +160,10 @@ platform_without_hooks!(store::SqliteStore);
 /// A platform's hooks as a trait object.
 pub(crate) trait Hooks: Observer {
     fn registered(&self, executor: &Executor);
+    fn resumption<'a>(
+        &'a self,
+        turn: &'a InterruptedTurn,
+    ) -> BoxFuture<'a, Result<Option<Resumption>>>;
     fn model_token<'a>(
         &'a self,
         executor_id: &'a str,
@@ -96,7 +173,7 @@ pub(crate) trait Hooks: Observer {
 
 /// What a hook that panics was told of has happened all the same.
 fn tell(hook: impl FnOnce()) {
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(hook));
+    let _ = std::panic::catch_unwind(AssertUnwindSafe(hook));
 }
 
 impl<P: AgentPlatform> Observer for P {
@@ -119,6 +196,18 @@ impl<P: AgentPlatform> Observer for P {
 impl<P: AgentPlatform> Hooks for P {
     fn registered(&self, executor: &Executor) {
         tell(|| AgentPlatform::registered(self, executor));
+    }
+
+    fn resumption<'a>(
+        &'a self,
+        turn: &'a InterruptedTurn,
+    ) -> BoxFuture<'a, Result<Option<Resumption>>> {
+        let answer = AssertUnwindSafe(async { self.resume_turn(turn).await }).catch_unwind();
+        Box::pin(async {
+            answer
+                .await
+                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Invalid, "the hook panicked")))
+        })
     }
 
     fn model_token<'a>(

@@ -15,7 +15,8 @@ use super::session::sending::Destination;
 ///
 /// A session stays with its owner while that is connected, is not draining and passes the filters.
 /// Otherwise its next turn starts on the agent with the most room under its `max_sessions`, or on
-/// the next if that one is busy. An open turn never moves: see [`Session::abandon`].
+/// the next if that one is busy. An open turn moves only if it is resumable, and its executor
+/// has stopped, is gone for a lease, or was [abandoned](Session::abandon).
 #[derive(Clone)]
 #[must_use]
 pub struct Pool {

@@ -1,13 +1,14 @@
 //! A harness's background work, which ends when the harness stops or is dropped.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 
 use bma_executor_rpc::sync::{lock, spawn_if_running};
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
 use tokio::task::unconstrained;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
@@ -15,6 +16,7 @@ use tracing::Instrument;
 #[derive(Default)]
 pub(crate) struct Tasks {
     on_stop: CancellationToken,
+    on_interrupted_turn: Arc<Notify>,
     /// A harness can be made outside a runtime.
     unstarted: Mutex<Vec<BoxFuture<'static, ()>>>,
 }
@@ -33,6 +35,11 @@ impl Tasks {
                 spawn_if_running(work);
             }
         }
+    }
+
+    /// Rung when a commit of this process has left a turn waiting for an executor.
+    pub(crate) fn on_interrupted_turn(&self) -> &Arc<Notify> {
+        &self.on_interrupted_turn
     }
 
     pub(crate) fn stop_on_drop(&self) -> DropGuard {

@@ -17,7 +17,8 @@ pub const LEASE_EXPIRED: &str = "lease_expired";
 /// The result that the sdk gives a call which has none of its own, and was not allowed.
 pub const NEVER_RAN: &str = "The call was not allowed, and never ran.";
 /// The result that it gives any other such call.
-pub const OUTCOME_UNKNOWN: &str = "The call was interrupted, and its outcome is unknown.";
+pub const OUTCOME_UNKNOWN: &str =
+    "The call was interrupted, and its outcome is unknown (outcome_unknown).";
 
 /// The two events that end a turn as failed.
 pub fn failure_events(code: &str, message: &str, stop: StopReasonType) -> [AgentEvent; 2] {

@@ -19,6 +19,7 @@ mod metered;
 mod peer;
 pub mod reasons;
 mod reply;
+pub mod resume;
 mod routes;
 mod socket;
 pub mod sync;

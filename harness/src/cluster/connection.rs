@@ -225,10 +225,13 @@ impl Connection {
         self.peer.close(close::REPLACED, "replaced by a newer connection");
     }
 
+    pub(crate) fn has_left(&self) -> bool {
+        self.has_left.load(Ordering::Relaxed)
+    }
+
     /// Whether nobody should wait a lease for the executor's return.
     pub(crate) fn is_lease_spent(&self) -> bool {
-        self.has_left.load(Ordering::Relaxed)
-            || self.peer.how_closed() == Some(Closed::for_silence())
+        self.has_left() || self.peer.how_closed() == Some(Closed::for_silence())
     }
 }
 

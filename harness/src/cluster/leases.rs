@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
-use crate::ledger::state::Ledger;
+use crate::ledger::resumable::Loss;
+use crate::ledger::state::{Ledger, NO_EXECUTOR};
 use crate::log::logs::Logs;
 use crate::log::notices::{Notice, NoticeQueue};
 
@@ -227,12 +228,13 @@ impl Leases {
                 sleep(self.round).await;
             }
         }
+        let loss = if connection.has_left() { Loss::OrderlyStop } else { Loss::Crash };
         // If the store fails, the sweep does it later.
-        let _ = self.expire(connection.executor_id(), connection.generation()).await;
+        let _ = self.expire(connection.executor_id(), connection.generation(), loss).await;
     }
 
-    /// Ends an executor's open turns, unless it has registered since `generation`.
-    async fn expire(&self, executor_id: &str, generation: u64) -> Result<()> {
+    /// Interrupts an executor's open turns, unless it has registered since `generation`.
+    async fn expire(&self, executor_id: &str, generation: u64, loss: Loss) -> Result<()> {
         let sessions = self.open_sessions(executor_id).await?;
         let (version, mut lease) = self.load(executor_id).await?;
         let is_noted = sessions.is_subset(&lease.abandoned);
@@ -244,7 +246,7 @@ impl Leases {
         }
         for_each(sessions, |id| async move {
             self.logs
-                .change(&id, |ledger, draft| ledger.expire(executor_id, generation, draft))
+                .change(&id, |ledger, draft| ledger.expire(executor_id, generation, loss, draft))
                 .await
         })
         .await
@@ -257,8 +259,11 @@ impl Leases {
         is_here: impl Fn(&str) -> bool,
     ) -> Result<Sightings> {
         let open = self.logs.storage().open_sessions(None).await?;
-        let absent: BTreeSet<_> =
-            open.into_iter().map(|(_, id)| id).filter(|id| !is_here(id)).collect();
+        let absent: BTreeSet<_> = open
+            .into_iter()
+            .map(|(_, id)| id)
+            .filter(|id| id != NO_EXECUTOR && !is_here(id))
+            .collect();
         let mut seen = Sightings::new();
         for executor_id in absent {
             if let Ok((version, _)) = self.load(&executor_id).await {
@@ -274,7 +279,7 @@ impl Leases {
             seen.iter().filter(|(_, (_, rounds))| *rounds >= ROUNDS_TO_EXPIRE)
         {
             // Each registration since then has a higher generation than this version.
-            let _ = self.expire(executor_id, *version).await;
+            let _ = self.expire(executor_id, *version, Loss::Crash).await;
         }
         Ok(seen)
     }

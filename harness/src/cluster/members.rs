@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bma_executor_rpc::Result;
 use bma_executor_rpc::sync::{Counter, lock, until};
+use tokio::sync::Notify;
 
 #[cfg(feature = "tools")]
 use super::assignments::Assignments;
@@ -37,6 +38,7 @@ pub(crate) struct Members {
     connections: Mutex<BTreeMap<Arc<str>, Arc<Connection>>>,
     fleet: Arc<Fleet>,
     refusals: Counter,
+    on_chance_to_resume: Arc<Notify>,
     #[cfg(feature = "tools")]
     assignments: Assignments,
     leases: Leases,
@@ -51,6 +53,7 @@ impl Members {
             connections: Default::default(),
             fleet: Default::default(),
             refusals: Default::default(),
+            on_chance_to_resume: Arc::default(),
             #[cfg(feature = "tools")]
             assignments: Assignments::default(),
             leases,
@@ -76,6 +79,11 @@ impl Members {
 
     pub(crate) fn refusals(&self) -> &Counter {
         &self.refusals
+    }
+
+    /// Rung when a waiting turn and an executor of this process may have come to fit.
+    pub(crate) fn on_chance_to_resume(&self) -> &Arc<Notify> {
+        &self.on_chance_to_resume
     }
 
     pub(crate) fn leases(&self) -> &Leases {
@@ -144,6 +152,7 @@ impl Members {
         }
         self.fleet.post_to_all(|| RelayMessage::Executor(id.clone(), connection.presence()));
         self.fleet.on_change().notify_waiters();
+        self.on_chance_to_resume.notify_one();
         true
     }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::presence::Presence;
+use crate::ledger::resumable::Reach;
 use crate::log::session_log::Place;
 
 #[derive(Serialize, Deserialize)]
@@ -22,6 +23,13 @@ pub(crate) enum RelayMessage {
     Disconnect(Arc<str>),
     /// This executor has new notices in the store.
     HasNotices(Arc<str>),
+    /// The log of this session has something for the agent on this executor.
+    HasNews {
+        executor_id: Arc<str>,
+        session_id: Arc<str>,
+    },
+    /// A turn has begun to wait for an executor.
+    HasWaitingTurns,
     Ask(u64, Question),
     Answer(u64, Result<Box<RawValue>, Failure>),
 }
@@ -58,6 +66,8 @@ pub(crate) enum CallMode {
     Plain,
     /// The same, and a conflict if a message has a turn already, or a close meets an open turn.
     Guarded,
+    /// As `Guarded`, for the start of a turn that a pool has placed.
+    Pooled(Reach),
     /// Without them.
     Unrecorded,
 }

@@ -8,6 +8,7 @@ use bma_executor_rpc::sync::lock;
 
 use super::members::Members;
 use super::remote::Remote;
+use crate::ledger::resumable::Reach;
 
 type Filter = Arc<dyn Fn(&Remote) -> bool + Send + Sync>;
 
@@ -40,6 +41,11 @@ pub(crate) struct Claim<'a> {
 impl Placement {
     pub(crate) fn narrow(&mut self, filter: impl Fn(&Remote) -> bool + Send + Sync + 'static) {
         self.filters.push(Arc::new(filter));
+    }
+
+    /// Where its turns may be resumed.
+    pub(crate) fn reach(&self) -> Reach {
+        if self.filters.is_empty() { Reach::Pool } else { Reach::FilteredPool }
     }
 
     /// Its `max_sessions`, if it may be given a session.

@@ -30,6 +30,15 @@ impl Presence {
         self.capabilities.agent.as_deref().filter(|_| self.check_method(TurnStart::INFO).is_ok())
     }
 
+    pub(crate) fn can_resume(&self) -> bool {
+        self.agent().is_some_and(|agent| agent.turn_resume == Some(true))
+    }
+
+    /// Whether it can resume a turn that another executor began, and the other way round.
+    pub(crate) fn can_exchange_turns(&self) -> bool {
+        self.can_resume() && self.agent().is_some_and(|agent| agent.working_log == Some(true))
+    }
+
     pub(crate) fn check_method(&self, method: &MethodInfo) -> Result<()> {
         // A version without the method lacks its capability too, whatever is declared.
         if let Some(needed) = method.capability

@@ -13,6 +13,7 @@ use super::connection::{Connection, InFlight};
 use super::members::Members;
 use crate::ledger::attempts::Ordinal;
 use crate::ledger::calls::{Attempt, Intent, Plan, Recorded};
+use crate::ledger::resumable::Reach;
 use crate::tasks::{run_in_order, stopped};
 
 /// Commits the step before the call, sends it, and commits the step for its answer in that
@@ -23,6 +24,22 @@ pub(super) async fn call<M: Recorded>(
     params: M::Params,
     intent: Intent,
 ) -> Result<M::Result> {
+    call_within::<M>(members, connection, params, intent, Reach::SameExecutor).await
+}
+
+/// The same. A turn that it starts may be resumed within `reach`, as far as its executor can do that.
+pub(super) async fn call_within<M: Recorded>(
+    members: &Arc<Members>,
+    connection: Arc<Connection>,
+    params: M::Params,
+    intent: Intent,
+    reach: Reach,
+) -> Result<M::Result> {
+    let reach = match connection.presence() {
+        Some(presence) if presence.can_exchange_turns() => Some(reach),
+        Some(presence) if presence.can_resume() => Some(Reach::SameExecutor),
+        _ => None,
+    };
     let (session_id, others) = M::ids(&params);
     require_ids(others.into_iter().chain([session_id]))?;
     if let Some(presence) = connection.presence().filter(|_| intent != Intent::Redelivery) {
@@ -37,6 +54,7 @@ pub(super) async fn call<M: Recorded>(
         session_id: session_id.to_owned(),
         id,
         intent,
+        reach,
         has_closed_first: false,
         params,
     };
@@ -55,6 +73,7 @@ struct Call<M: Recorded> {
     session_id: String,
     id: String,
     intent: Intent,
+    reach: Option<Reach>,
     has_closed_first: bool,
     params: M::Params,
 }
@@ -66,6 +85,7 @@ impl<M: Recorded> Call<M> {
             params: &self.params,
             id: &self.id,
             intent: self.intent,
+            reach: self.reach,
             has_closed_first: self.has_closed_first,
         }
     }
@@ -84,6 +104,10 @@ impl<M: Recorded> Call<M> {
             match plan.await {
                 Ok(Plan::Send(ordinal)) => self.send(ordinal, in_flight, done),
                 Ok(Plan::Answer(result)) => {
+                    // It may have been logged for a resumable turn.
+                    if self.reach.is_some() {
+                        self.ask_for_redelivery();
+                    }
                     let _ = done.send(Ok(result));
                 }
                 Ok(Plan::CloseFirst(reason)) => {

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::connection::Connection;
 use super::leases::for_each;
 use super::members::Members;
-use super::recorded;
+use super::{recorded, replay};
 use crate::ledger::calls::{Intent, Recorded};
 use crate::ledger::entry::Record;
 
@@ -35,6 +35,21 @@ pub(crate) async fn keep_redelivering(members: &Arc<Members>, connection: &Arc<C
     }
 }
 
+/// Another process can log an input or an answer, and die before it has said so.
+pub(crate) async fn keep_looking_for_news(members: &Members, connection: &Connection) {
+    loop {
+        sleep(members.leases().round()).await;
+        let can_resume = connection.presence().is_some_and(|presence| presence.can_resume());
+        if can_resume
+            && let Ok(sessions) = members.leases().open_sessions(connection.executor_id()).await
+        {
+            for session_id in sessions {
+                connection.ask_for_redelivery(&session_id);
+            }
+        }
+    }
+}
+
 async fn redeliver(
     members: &Arc<Members>,
     connection: &Arc<Connection>,
@@ -47,7 +62,10 @@ async fn redeliver(
         let answers = ledger
             .waits()
             .undelivered_answers()
-            .filter(|answer| !answer.attempts.is_first_among(&in_flight));
+            // Those of a resumable turn are replayed.
+            .filter(|answer| {
+                ledger.turns().resumable().is_none() && !answer.attempts.is_first_among(&in_flight)
+            });
         (Vec::from_iter(inputs), Vec::from_iter(answers.map(|answer| answer.position)))
     });
     let (inputs, positions) = owed.await?;
@@ -65,6 +83,7 @@ async fn redeliver(
             _ => {}
         }
     }
+    replay::replay(members, connection, session_id).await?;
     // A turn whose doubt could not be settled has ended in the log.
     for turn_id in
         logs.change(session_id, |ledger, _| ledger.abandoned_on(connection.executor_id())).await?

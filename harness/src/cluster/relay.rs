@@ -117,6 +117,12 @@ fn act_on(members: &Arc<Members>, from: u64, message: RelayMessage) {
                 connection.on_notice().notify_one();
             }
         }
+        RelayMessage::HasNews { executor_id, session_id } => {
+            if let Some(connection) = members.get(&executor_id) {
+                connection.ask_for_redelivery(&session_id);
+            }
+        }
+        RelayMessage::HasWaitingTurns => members.on_chance_to_resume().notify_one(),
         RelayMessage::Ask(number, question) => {
             let members = members.clone();
             run_in_order(async move {

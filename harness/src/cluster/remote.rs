@@ -20,6 +20,7 @@ use super::messages::{CallMode, Question, RelayMessage, Request};
 use super::presence::Presence;
 use super::recorded;
 use crate::ledger::calls::{Intent, Recorded};
+use crate::ledger::resumable::Reach;
 use crate::log::notices::{Notice, NoticeQueue};
 use crate::tasks::{run_in_order, stopped};
 
@@ -80,6 +81,18 @@ impl Remote {
         }
     }
 
+    /// Has its agent get what the session's log has for it. All processes are told, since it may just
+    /// have connected to any.
+    pub(crate) fn hasten_news(&self, session_id: &str) {
+        if let Some(connection) = self.members.get(&self.id) {
+            connection.ask_for_redelivery(session_id);
+        }
+        self.members.fleet().post_to_all(|| RelayMessage::HasNews {
+            executor_id: self.id.clone(),
+            session_id: session_id.into(),
+        });
+    }
+
     pub(crate) async fn call<M: Method>(
         &self,
         params: &M::Params,
@@ -138,6 +151,14 @@ pub(super) async fn call_here(members: &Arc<Members>, request: Request) -> Resul
     send_here(members, request)?.await
 }
 
+pub(crate) fn check_size(members: &Members, params: &RawValue) -> Result<()> {
+    let limit = members.settings().max_request_bytes;
+    if params.get().len() + ENVELOPE_BYTES > limit {
+        return Err(Error::too_large(format!("a request has at most {limit} bytes")));
+    }
+    Ok(())
+}
+
 /// A call that is not recorded needs no polling to be sent.
 fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
     let Request { executor_id, method, params, mode } = &request;
@@ -146,10 +167,7 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
     };
     let method = m::find(method).ok_or_else(|| Refusal::unserved_by_executor(method))?;
     presence.check_method(method)?;
-    let limit = members.settings().max_request_bytes;
-    if params.get().len() + ENVELOPE_BYTES > limit {
-        return Err(Error::too_large(format!("a request has at most {limit} bytes")));
-    }
+    check_size(members, params)?;
     if *mode != CallMode::Unrecorded {
         match method.name {
             m::TurnStart::NAME => return with_steps::<m::TurnStart>(members, connection, &request),
@@ -201,9 +219,13 @@ fn with_steps<M: Recorded>(
 ) -> Result<Answer> {
     let members = members.clone();
     let params = decode(request.params.get())?;
-    let intent = if request.mode == CallMode::Guarded { Intent::Guarded } else { Intent::Plain };
+    let (intent, reach) = match request.mode {
+        CallMode::Pooled(reach) => (Intent::Guarded, reach),
+        CallMode::Guarded => (Intent::Guarded, Reach::SameExecutor),
+        CallMode::Plain | CallMode::Unrecorded => (Intent::Plain, Reach::SameExecutor),
+    };
     Ok(Box::pin(async move {
-        to_raw(&recorded::call::<M>(&members, connection, params, intent).await?)
+        to_raw(&recorded::call_within::<M>(&members, connection, params, intent, reach).await?)
     }))
 }
 

@@ -77,6 +77,29 @@ impl AnswerMethod for m::AgentCustomToolResult {
     }
 }
 
+/// Logs an answer for a resumable turn, whose agent gets it from the log, wherever and whenever that
+/// runs. Says whether it is taken, or gives `None` if the answer is for no such turn.
+pub(crate) fn store<M: AnswerMethod>(
+    params: &M::Params,
+    ledger: &mut Ledger,
+    draft: &mut Draft<'_>,
+) -> Option<bool> {
+    let (turn_id, resumable) = ledger.turns().resumable()?;
+    if !ledger.waits().is_of_turn(M::wait_id(params), M::KIND, turn_id) {
+        return (!resumable.is_running()).then_some(false);
+    }
+    let digest = digest("", params);
+    let place = ledger.waits_mut().answer_mut(M::wait_id(params), M::KIND)?;
+    if let Some(logged) = place {
+        return Some(logged.digest == digest);
+    }
+    let position = draft.next_position();
+    *place = Some(LoggedAnswer { position, digest, attempts: Attempts::new("", 0) });
+    ledger.turns_mut().oldest_resumable_mut()?.owe(position..position + 1);
+    draft.append(M::record(params), None);
+    Some(true)
+}
+
 impl<M: AnswerMethod> Recorded for M {
     const IS_REDELIVERED: bool = true;
 
@@ -93,6 +116,11 @@ impl<M: AnswerMethod> Recorded for M {
         // An agent can still be waiting in a turn that has ended in the log, and must not go on.
         if !attach_if_owner(attempt.to, ledger, draft)? || ledger.holder().is_none() {
             return stale;
+        }
+        if attempt.intent != Intent::Redelivery
+            && let Some(is_taken) = store::<M>(attempt.params, ledger, draft)
+        {
+            return Ok(Plan::Answer(M::receipt(is_taken)));
         }
         let digest = digest("", attempt.params);
         match ledger.waits_mut().answer_mut(M::wait_id(attempt.params), M::KIND) {

@@ -13,6 +13,8 @@ use super::attempts::Ordinal;
 use super::conversation::Stage;
 use super::draft::{Draft, input_key};
 use super::owner::Caller;
+use super::resumable::Reach;
+use super::resume;
 use super::state::Ledger;
 
 /// One sending of a call.
@@ -22,6 +24,8 @@ pub(crate) struct Attempt<'a, M: Method> {
     /// No other attempt has it.
     pub(crate) id: &'a str,
     pub(crate) intent: Intent,
+    /// Where a turn that it starts could be resumed, if anywhere.
+    pub(crate) reach: Option<Reach>,
     /// Whether the executor has just closed the session, as [`Plan::CloseFirst`] asked.
     pub(crate) has_closed_first: bool,
 }
@@ -36,7 +40,7 @@ pub(crate) enum Intent {
     Redelivery,
 }
 
-pub(super) const UNREADABLE: &str = "the executor does not read a request of this size";
+pub(crate) const UNREADABLE: &str = "the executor does not read a request of this size";
 
 /// What is to become of a call.
 #[derive(Debug, PartialEq)]
@@ -142,8 +146,12 @@ impl Recorded for m::TurnStart {
         }
         // Attaching can have ended this very turn.
         let started_at = draft.position_of(ledger.conversation().turn_key(turn_id));
+        // Only an offer may start a turn that has lost its agent.
+        let has_an_agent = resume::require_an_agent(turn_id, ledger).is_ok();
+        let is_interrupted = ledger.turns().resumable().is_some_and(|(_, turn)| !turn.is_running());
         match (started_at, ledger.conversation().stage()) {
-            (Some(position), _) if ledger.is_remembered(turn_id, position) => {
+            (None, _) if is_interrupted => conflict("a turn waits to be resumed"),
+            (Some(position), _) if has_an_agent && ledger.is_remembered(turn_id, position) => {
                 Ok(Plan::Send(Ordinal::Uncounted))
             }
             (Some(_), _) => {
@@ -159,7 +167,12 @@ impl Recorded for m::TurnStart {
                 if is_used && !ledger.turns().is_open(turn_id) {
                     ledger.numbering_mut().begin_epoch(draft.next_position());
                 }
-                ledger.turns_mut().note_start(attempt.params, attempt.id, draft.now())?;
+                ledger.turns_mut().note_start(
+                    attempt.params,
+                    attempt.id,
+                    attempt.reach,
+                    draft.now(),
+                )?;
                 Ok(Plan::Send(Ordinal::Uncounted))
             }
         }
@@ -201,6 +214,9 @@ impl Recorded for m::SessionClose {
             require_no_open_turn(ledger)?;
         }
         if attach_if_owner(attempt.to, ledger, draft)? {
+            if ledger.turns().resumable().is_some_and(|(_, turn)| !turn.is_running()) {
+                ledger.abandon("the session was closed", draft);
+            }
             let stage = match ledger.conversation().stage().clone() {
                 Stage::Closing { reason, only_attempt } => Stage::Closing {
                     reason,

@@ -12,6 +12,9 @@ pub(crate) struct Conversation {
     /// Turn ids count anew after each close, whoever asked for it.
     number: u64,
     stage: Stage,
+    /// How often the application has closed it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    closes: u64,
     /// The position after the last close that the application asked for. Store format 1 lacks it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     history_start: Option<u64>,
@@ -37,6 +40,13 @@ pub(crate) enum Stage {
     Dropped,
 }
 
+/// Tells a conversation's working log from those of the conversations before it, deleted ones too.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WorkingLogName {
+    pub(crate) created_at: Option<u64>,
+    pub(crate) closes: u64,
+}
+
 impl Stage {
     pub(crate) fn is_over(&self) -> bool {
         matches!(self, Self::Closed | Self::Dropped)
@@ -47,6 +57,10 @@ impl Stage {
     }
 }
 
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
 fn turn_key(conversation: u64, turn_id: &str) -> String {
     format!("turn:{conversation}:{turn_id}")
 }
@@ -54,6 +68,10 @@ fn turn_key(conversation: u64, turn_id: &str) -> String {
 impl Conversation {
     pub(crate) fn stage(&self) -> &Stage {
         &self.stage
+    }
+
+    pub(crate) fn closes(&self) -> u64 {
+        self.closes
     }
 
     pub(crate) fn set_stage(&mut self, stage: Stage) {
@@ -94,6 +112,7 @@ impl Conversation {
     pub(crate) fn end(&mut self, position: u64) {
         if self.stage.is_closing() {
             self.stage = Stage::Closed;
+            self.closes += 1;
             self.history_start = Some(position);
             self.session_ref = None;
         } else {

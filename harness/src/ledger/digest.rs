@@ -33,6 +33,10 @@ impl SettingsDigest {
         }
     }
 
+    pub(crate) fn has_metadata(&self) -> bool {
+        self.metadata.is_some()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         *self == Self::default()
     }

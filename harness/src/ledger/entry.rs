@@ -11,7 +11,7 @@ use bma_executor_protocol::types::{
     TurnInputParams, TurnOutcome,
 };
 use bma_executor_rpc::Result;
-use bma_executor_rpc::events::failure_events;
+use bma_executor_rpc::events::{failure_events, idle_event};
 use bma_executor_rpc::ids::{new_id, require_ids};
 use bma_executor_rpc::json::{decode, require, to_json};
 use bma_executor_rpc::time::{from_micros, timestamp};
@@ -49,6 +49,8 @@ pub(crate) fn as_timestamp<S: Serializer>(
 pub enum Record {
     /// An executor accepted a turn, or may have and was lost. Its opening input follows.
     TurnStarted(Arc<StartedTurn>),
+    /// A turn whose agent was lost goes on, on this executor.
+    TurnResumed(Arc<StartedTurn>),
     /// The user's input, at a turn's start or during it. The agent took it, or else may have, and the
     /// turn then ends as failed.
     Input(Arc<TurnInputParams>),
@@ -74,7 +76,7 @@ pub enum Record {
     },
 }
 
-/// The start of a turn.
+/// The start of a turn, or its resumption.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StartedTurn {
@@ -117,6 +119,7 @@ fn whole_number<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<i64
 #[serde(rename_all = "snake_case")]
 enum Member {
     TurnStarted,
+    TurnResumed,
     Input,
     Event,
     LateEvent,
@@ -168,6 +171,7 @@ impl<'a> Parts<'a> {
     fn record(&self) -> Option<Record> {
         match self.kind {
             Member::TurnStarted => self.read().map(Record::TurnStarted),
+            Member::TurnResumed => self.read().map(Record::TurnResumed),
             Member::Input => self.read().map(Record::Input),
             Member::Event => self.read().map(Record::Event),
             Member::LateEvent => self.read().map(Record::LateEvent),
@@ -258,15 +262,31 @@ impl Received {
 }
 
 impl StoredEvent {
+    fn of_the_harness(session_id: &str, turn_id: &str, event: AgentEvent) -> Self {
+        Self {
+            session_id: session_id.into(),
+            turn_id: turn_id.into(),
+            event_id: new_id("evt"),
+            sequence: None,
+            event,
+            idempotency_key: None,
+        }
+    }
+
     /// What the harness writes to end a turn that its executor cannot.
     pub(crate) fn of_lost_turn(session_id: &str, turn_id: &str, why: &str) -> [Self; 2] {
         let code = AgentErrorCode::AgentUnavailable;
-        failure_events(code.as_str(), why, StopReasonType::EndTurn).map(|event| {
-            let session_id = session_id.into();
-            let turn_id = turn_id.into();
-            let event_id = new_id("evt");
-            Self { session_id, turn_id, event_id, sequence: None, event, idempotency_key: None }
-        })
+        failure_events(code.as_str(), why, StopReasonType::EndTurn)
+            .map(|event| Self::of_the_harness(session_id, turn_id, event))
+    }
+
+    /// What it writes to end a turn that is cancelled while no agent has it.
+    pub(crate) fn of_canceled_turn(session_id: &str, turn_id: &str) -> Self {
+        Self::of_the_harness(
+            session_id,
+            turn_id,
+            idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled),
+        )
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -305,6 +325,7 @@ impl Record {
 
         match self {
             Self::TurnStarted(body) => write(Member::TurnStarted, body, received, at),
+            Self::TurnResumed(body) => write(Member::TurnResumed, body, received, at),
             Self::Input(body) => write(Member::Input, body, received, at),
             Self::Event(body) => write(Member::Event, body, received, at),
             Self::LateEvent(body) => write(Member::LateEvent, body, received, at),

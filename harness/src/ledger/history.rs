@@ -17,6 +17,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::draft::Draft;
 use super::entry::{Record, UnreadEvent};
 use super::owner::Caller;
+use super::reports;
 use super::state::Ledger;
 
 const MAX_EVENTS: usize = 500;
@@ -84,17 +85,7 @@ impl<'a> PageBuilder<'a> {
         let limit = params.limit.map_or(MAX_EVENTS, |limit| limit.try_into().unwrap_or(0));
         require(after >= 0, "after starts at 0")?;
         require((1..=MAX_EVENTS).contains(&limit), "limit is from 1 to 500")?;
-        match ledger.owner() {
-            None => {
-                return Err(Error::refused(Code::NOT_FOUND, "no such session")
-                    .with_reason("session_not_found"));
-            }
-            Some(owner) if owner == caller.executor_id => ledger.attach(caller, draft)?,
-            Some(_) => {
-                return Err(Error::refused(Code::FORBIDDEN, "another executor runs it")
-                    .with_reason("forbidden"));
-            }
-        }
+        reports::require_owner(caller, ledger, draft)?;
         if !ledger.turns().is_open(&params.turn_id) {
             return Err(Error::refused(Code::SESSION_NOT_ACTIVE, "the turn is not open")
                 .with_reason("turn_inactive"));

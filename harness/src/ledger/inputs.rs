@@ -13,6 +13,7 @@ use super::calls::{
 };
 use super::draft::{Draft, input_key};
 use super::entry::Record;
+use super::resume;
 use super::state::{INPUT_IN_DOUBT, Ledger};
 
 impl Recorded for TurnInput {
@@ -40,6 +41,19 @@ impl Recorded for TurnInput {
                 return Err(Error::too_large(UNREADABLE));
             }
             return Ok(Plan::Send(ordinal));
+        }
+        if is_owner
+            && attempt.intent != Intent::Redelivery
+            && resume::must_store_input(&input.turn_id, ledger)
+        {
+            let is_logged = draft.position_of(input_key(&input.input_id)).is_some();
+            return if resume::store_input(input, ledger, draft)?
+                || (is_logged && attempt.intent == Intent::Plain)
+            {
+                Ok(Plan::Answer(Ack::new(true)))
+            } else {
+                Err(Error::refused(Code::CONFLICT, "the turn takes no input now"))
+            };
         }
         let is_open = is_owner && ledger.turns().is_open(&input.turn_id);
         let has_a_turn = ledger.turns().is_starting_with(&input.input_id)

@@ -1,7 +1,7 @@
 //! The harness's account of one session, with no I/O and no clock. A step changes the ledger and
 //! drafts entries, and the two are then committed together.
 
-mod answers;
+pub(super) mod answers;
 pub(super) mod attempts;
 pub(super) mod calls;
 pub(super) mod conversation;
@@ -13,11 +13,14 @@ mod inputs;
 mod numbering;
 pub(super) mod owner;
 pub(super) mod reports;
+pub(super) mod resumable;
+pub(super) mod resume;
 pub(super) mod state;
 pub(super) mod times;
 pub(super) mod turns;
 mod upgrade;
 pub(super) mod waits;
+pub(super) mod working_log;
 
 #[cfg(test)]
 mod tests;

@@ -14,6 +14,7 @@ use super::conversation::Stage;
 use super::draft::Draft;
 use super::entry::{Received, Record, StoredEvent};
 use super::owner::{Caller, Owner};
+use super::resume;
 use super::state::Ledger;
 use super::waits::WaitKind;
 
@@ -27,7 +28,9 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
     let is_open = ledger.confirm(&stored.turn_id, draft);
     if !is_open && ledger.is_foreign_turn(&stored.turn_id, draft) {
         return Err(turn_inactive());
-    } else if stored.sequence <= Some(acked) {
+    }
+    resume::require_an_agent(&stored.turn_id, ledger)?;
+    if stored.sequence <= Some(acked) {
         return Ok(acked);
     } else if stored.sequence > Some(acked + 1) {
         let gap = JsonRpcError::new(Code::CONFLICT, "an earlier event is missing");
@@ -40,6 +43,9 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
         // It takes its sequence, and is not stored again.
     } else if is_open {
         follow(stored, ledger, draft)?;
+        if let Some(resumable) = ledger.turns_mut().resumable_mut(&stored.turn_id) {
+            resumable.note_new_event();
+        }
         draft.append_as(Record::Event(stored.clone()), Some(key), Some(event.json()));
     } else {
         ledger.note_late_event(stored);
@@ -51,7 +57,10 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
 /// What an event of an open turn does to the ledger.
 fn follow(stored: &StoredEvent, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<()> {
     match &stored.event {
-        AgentEvent::SessionStatusIdle(_) => ledger.end_turn(&stored.turn_id, draft),
+        AgentEvent::SessionStatusIdle(idle) => {
+            resume::require_all_inputs_taken(&stored.turn_id, &idle.turn_outcome, ledger, draft)?;
+            ledger.end_turn(&stored.turn_id, draft);
+        }
         AgentEvent::AgentToolResult(result) => {
             _ = ledger.waits_mut().end(&result.tool_use_id, WaitKind::CustomCall)
         }
@@ -81,6 +90,24 @@ pub(crate) fn require_settled_inputs(
     Ok(())
 }
 
+/// Attaches a caller that wants to read, with the refusals that the protocol has for that.
+pub(crate) fn require_owner(
+    caller: Caller<'_>,
+    ledger: &mut Ledger,
+    draft: &mut Draft<'_>,
+) -> Result<()> {
+    match ledger.owner() {
+        None => {
+            Err(Error::refused(Code::NOT_FOUND, "no such session").with_reason("session_not_found"))
+        }
+        Some(owner) if owner == caller.executor_id => ledger.attach(caller, draft),
+        Some(_) => {
+            Err(Error::refused(Code::FORBIDDEN, "another executor runs it")
+                .with_reason("forbidden"))
+        }
+    }
+}
+
 pub(crate) fn require_open(
     turn_id: &str,
     ledger: &mut Ledger,
@@ -94,6 +121,16 @@ fn turn_inactive() -> Error {
     over.with_data(JsonRpcErrorData::new().with_reason("turn_inactive")).into()
 }
 
+/// An id is answered once in a turn, and the next turn may use it again.
+fn interaction_key(turn_id: &str, id: &str, ledger: &Ledger) -> String {
+    if ledger.turns().can_resume(turn_id) {
+        // It lasts through epochs.
+        format!("interaction:{}:{id}", ledger.conversation().turn_key(turn_id))
+    } else {
+        format!("interaction:{}:{turn_id}:{id}", ledger.numbering().epoch())
+    }
+}
+
 pub(crate) fn open_interaction(
     params: &Arc<InteractionRequestParams>,
     received: &RawValue,
@@ -102,9 +139,17 @@ pub(crate) fn open_interaction(
 ) -> Result<()> {
     let InteractionRequestParams { turn_id, interaction_id: id, kind, tool_use_id, .. } = &**params;
     require_open(turn_id, ledger, draft)?;
+    resume::require_an_agent(turn_id, ledger)?;
     let subject = Some((kind.clone(), tool_use_id.clone()));
-    // An id is answered once in a turn, and the next turn may use it again.
-    let key = format!("interaction:{}:{turn_id}:{id}", ledger.numbering().epoch());
+    let key = interaction_key(turn_id, id, ledger);
+    // A resumed agent asks again for what it has no answer to, and gets the one in the log.
+    if ledger.turns().resumable_of(turn_id).is_some_and(|resumable| resumable.resumes() > 0)
+        && let Some(asked_at) = draft.position_of(key.clone())
+        && !ledger.waits().unanswered_positions().any(|position| position == asked_at)
+        && let Some(resumable) = ledger.turns_mut().resumable_mut(turn_id)
+    {
+        resumable.owe(asked_at..draft.next_position());
+    }
     match ledger.waits().find(id, WaitKind::Interaction) {
         Some(waiting) if *waiting != subject => {
             Err(Error::refused(Code::CONFLICT, "that id names another interaction"))

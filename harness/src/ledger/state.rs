@@ -9,16 +9,19 @@ use bma_executor_rpc::json::Unknown;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::conversation::{Conversation, Stage};
+use super::conversation::{Conversation, Stage, WorkingLogName};
 use super::draft::{Draft, input_key};
 use super::entry::{Record, StartedTurn, StoredEvent};
 use super::numbering::Numbering;
 use super::owner::{Caller, FormerOwners, Owner};
+use super::resumable::{Loss, Resumable};
 use super::times::Times;
 use super::turns::{Doubt, OpenTurns};
 use super::upgrade;
 use super::waits::Waits;
 
+/// What the store lists a turn under while no agent has it. No executor has this id.
+pub(crate) const NO_EXECUTOR: &str = "";
 const CAME_BACK_WITHOUT: &str = "the executor came back without the session";
 pub(super) const INPUT_IN_DOUBT: &str = "it is unknown whether the agent took a message";
 
@@ -164,9 +167,30 @@ impl Ledger {
         self.owner().filter(|_| self.turns.hold_the_session())
     }
 
+    pub(crate) fn has_waiting_turn(&self) -> bool {
+        self.turns.resumable().is_some_and(|(_, resumable)| resumable.is_waiting())
+    }
+
+    /// The holder, as the store is told it.
+    pub(crate) fn listed_holder(&self) -> Option<Arc<str>> {
+        if self.has_waiting_turn() { Some(NO_EXECUTOR.into()) } else { self.holder().cloned() }
+    }
+
+    pub(crate) fn working_log(&self) -> WorkingLogName {
+        WorkingLogName { created_at: self.times.created_at(), closes: self.conversation.closes() }
+    }
+
+    /// Whether the session has been touched by this connection, and by no later one.
+    pub(crate) fn is_current_connection(&self, caller: Caller<'_>) -> bool {
+        self.owner.as_ref().is_some_and(|owner| {
+            owner.id() == caller.executor_id && owner.generation() == caller.generation
+        })
+    }
+
     /// Whether an answer or an input may not have reached the agent.
     pub(crate) fn owes_the_agent(&self) -> bool {
-        self.waits.undelivered_answers().next().is_some()
+        self.turns.resumable().is_some_and(|(_, resumable)| resumable.owed().is_some())
+            || self.waits.undelivered_answers().next().is_some()
             || self.turns.inputs_in_doubt(&[]).next().is_some()
     }
 
@@ -204,8 +228,14 @@ impl Ledger {
                 let lease = u64::try_from(caller.lease.as_micros()).unwrap_or(u64::MAX);
                 self.turns.lapse_starts_after(draft.now().saturating_sub(lease));
             }
-            self.fail_turns(CAME_BACK_WITHOUT, draft);
+            self.resume_or_fail_turns(Loss::Crash, CAME_BACK_WITHOUT, draft);
             self.numbering.begin_epoch(draft.next_position());
+        } else if self
+            .turns
+            .resumable()
+            .is_some_and(|(_, turn)| !is_same_process || !turn.is_running())
+        {
+            self.interrupt(Loss::Crash, CAME_BACK_WITHOUT, draft);
         } else if !is_same_process && self.turns.inputs_in_doubt(&[]).next().is_some() {
             self.abandon(INPUT_IN_DOUBT, draft);
         }
@@ -214,13 +244,7 @@ impl Ledger {
 
     /// Gives a session that no turn holds to another executor.
     pub(crate) fn hand_over(&mut self, to: Caller<'_>, draft: &mut Draft<'_>) {
-        self.former_owners.remove(to.executor_id);
-        if let Some(last) = self.owner.replace(Owner::new(to)) {
-            let has_refused = last.is_on_trial() && self.turns.is_empty();
-            if !has_refused {
-                self.former_owners.add(last);
-            }
-        }
+        self.replace_owner(to);
         self.turns = OpenTurns::default();
         if let Stage::Closing { reason, .. } = self.conversation.stage().clone() {
             self.close(&reason, draft);
@@ -228,17 +252,89 @@ impl Ledger {
         self.numbering.begin_epoch(draft.next_position());
     }
 
-    /// Ends what an executor left open, unless it has been back since `generation`.
-    pub(crate) fn expire(&mut self, executor_id: &str, generation: u64, draft: &mut Draft<'_>) {
-        if self.is_latest_connection(executor_id, generation) {
-            self.abandon("the executor is gone", draft);
+    pub(crate) fn replace_owner(&mut self, to: Caller<'_>) {
+        self.former_owners.remove(to.executor_id);
+        if let Some(last) = self.owner.replace(Owner::new(to)) {
+            let has_refused = last.is_on_trial() && self.turns.is_empty();
+            if !has_refused {
+                self.former_owners.add(last);
+            }
         }
+    }
+
+    /// Interrupts what an executor left open, unless it has been back since `generation`.
+    pub(crate) fn expire(
+        &mut self,
+        executor_id: &str,
+        generation: u64,
+        loss: Loss,
+        draft: &mut Draft<'_>,
+    ) {
+        if self.is_latest_connection(executor_id, generation) {
+            self.interrupt(loss, "the executor is gone", draft);
+        }
+    }
+
+    /// As [`Self::abandon`], but a turn that can be resumed waits for an executor.
+    pub(crate) fn interrupt(&mut self, loss: Loss, why: &str, draft: &mut Draft<'_>) {
+        self.turns.note_lost_connection();
+        if let Some(latest) = self.resume_or_fail_turns(loss, why, draft) {
+            self.set_abandoned_turn(Some(latest));
+        }
+    }
+
+    /// At the application's word: the turn moves if it can, and else fails.
+    pub(crate) fn give_up_on_owner(&mut self, why: &str, draft: &mut Draft<'_>) {
+        let can_move = self.turns.resumable().is_some_and(|(_, turn)| turn.can_move());
+        match &self.owner {
+            Some(owner) if can_move => {
+                self.interrupt(Loss::Abandoned { generation: owner.generation() }, why, draft)
+            }
+            _ => self.abandon(why, draft),
+        }
+    }
+
+    /// Gives the latest turn that it has ended.
+    fn resume_or_fail_turns(
+        &mut self,
+        loss: Loss,
+        why: &str,
+        draft: &mut Draft<'_>,
+    ) -> Option<Arc<str>> {
+        if self.turns.running().next().is_none()
+            && let Some(turn_id) = self.turns.starting(Doubt::AnswerLost).first()
+            && self.turns.can_resume(turn_id)
+        {
+            self.confirm(turn_id, draft);
+        }
+        let Some((turn_id, resumable)) = self.turns.resumable() else {
+            return self.fail_turns(why, None, draft);
+        };
+        let turn_id = turn_id.clone();
+        if resumable.is_canceled() {
+            self.log_inputs_in_doubt(&turn_id, draft);
+            self.end_turn(&turn_id, draft);
+            let idle = StoredEvent::of_canceled_turn(draft.session_id(), &turn_id);
+            draft.append(Record::Event(idle.into()), None);
+            return self.fail_turns(why, None, draft).or(Some(turn_id));
+        } else if self.conversation.stage().is_closing() {
+            return self.fail_turns(why, None, draft);
+        }
+        let owner = self.owner()?.clone();
+        let goes_on = |resumable: &mut Resumable| resumable.interrupt(loss, &owner);
+        if !self.turns.oldest_resumable_mut().is_some_and(goes_on) {
+            return self.fail_turns("the turn was resumed 3 times and got no further", None, draft);
+        }
+        self.log_inputs_in_doubt(&turn_id, draft);
+        self.turns.drop_lapsed();
+        self.fail_turns(why, Some(&turn_id), draft);
+        None
     }
 
     /// Fails every open turn, though its executor may go on with it.
     pub(crate) fn abandon(&mut self, why: &str, draft: &mut Draft<'_>) {
         self.turns.note_lost_connection();
-        if let Some(latest) = self.fail_turns(why, draft) {
+        if let Some(latest) = self.fail_turns(why, None, draft) {
             self.set_abandoned_turn(Some(latest));
         }
     }
@@ -324,7 +420,11 @@ impl Ledger {
             .as_ref()
             .is_some_and(|owner| owner.has_lost_the_session_since(to.generation));
         if self.confirm(turn_id, draft) && was_starting && is_lost {
-            self.fail_turn(turn_id, CAME_BACK_WITHOUT, draft);
+            if self.turns.resumable_of(turn_id).is_some() {
+                self.resume_or_fail_turns(Loss::Crash, CAME_BACK_WITHOUT, draft);
+            } else {
+                self.fail_turn(turn_id, CAME_BACK_WITHOUT, draft);
+            }
         }
         if !self.conversation.stage().is_over() {
             self.conversation.set_session_ref(session_ref);
@@ -339,21 +439,35 @@ impl Ledger {
         }
     }
 
-    fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
-        // The agent may have acted on these, and once they are in the log they never run again.
-        for held in self.turns.inputs_in_doubt(&[]).filter(|held| held.input().turn_id == turn_id) {
-            let input = draft.whole_input(held);
-            draft.append_once(Record::Input(input), input_key(&held.input().input_id));
+    /// The agent may have acted on these, and once they are in the log they never start another turn.
+    fn log_inputs_in_doubt(&mut self, turn_id: &str, draft: &mut Draft<'_>) {
+        let in_doubt =
+            self.turns.inputs_in_doubt(&[]).filter(|held| held.input().turn_id == turn_id);
+        let inputs: Vec<_> = in_doubt.map(|held| draft.whole_input(held)).collect();
+        for input in inputs {
+            self.turns.release_input(&input.input_id);
+            let key = input_key(&input.input_id);
+            draft.append_once(Record::Input(input), key);
         }
+    }
+
+    fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
+        self.log_inputs_in_doubt(turn_id, draft);
         self.end_turn(turn_id, draft);
         for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, why) {
             draft.append(Record::Event(event.into()), None);
         }
     }
 
-    /// Fails the running turns, and those whose start may have run. Gives the latest.
-    fn fail_turns(&mut self, why: &str, draft: &mut Draft<'_>) -> Option<Arc<str>> {
-        let running: Vec<_> = self.turns.running().cloned().collect();
+    /// Fails the running turns but for `spared`, and those whose start may have run. Gives the latest.
+    fn fail_turns(
+        &mut self,
+        why: &str,
+        spared: Option<&Arc<str>>,
+        draft: &mut Draft<'_>,
+    ) -> Option<Arc<str>> {
+        let running: Vec<_> =
+            self.turns.running().filter(|id| Some(*id) != spared).cloned().collect();
         let in_doubt = self.turns.starting(Doubt::AnswerLost);
         for turn_id in running.iter().chain(&in_doubt) {
             if self.confirm(turn_id, draft) {
@@ -369,7 +483,7 @@ impl Ledger {
 
     /// Ends the conversation, whether the application or the executor has brought that about.
     pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
-        self.fail_turns("the session was closed", draft);
+        self.fail_turns("the session was closed", None, draft);
         self.turns.drop_lapsed();
         self.set_abandoned_turn(None);
         self.numbering.begin_epoch(draft.next_position());

@@ -16,6 +16,7 @@ use super::draft::{Answer, Draft, input_key};
 use super::entry::Received;
 use super::owner::Caller;
 use super::reports;
+use super::resumable::Loss;
 use super::state::Ledger;
 
 static EXECUTORS: LazyLock<[Arc<str>; 2]> = LazyLock::new(|| ["a".into(), "b".into()]);
@@ -53,8 +54,14 @@ impl Session {
         mut answer: Result<M::Result>,
     ) -> Result<Plan<M::Result>> {
         let id = &bma_executor_rpc::ids::new_id("call");
-        let attempt =
-            Attempt::<M> { to, params, id, intent: Intent::Plain, has_closed_first: true };
+        let attempt = Attempt::<M> {
+            to,
+            params,
+            id,
+            intent: Intent::Plain,
+            reach: None,
+            has_closed_first: true,
+        };
         let plan = M::before(&attempt, &mut self.ledger, &mut self.draft)?;
         if let Plan::Send(ordinal) = plan {
             M::after(&attempt, ordinal, &mut answer, &mut self.ledger, &mut self.draft);
@@ -106,7 +113,7 @@ fn a_start_in_doubt_holds_the_session_until_its_executor_is_gone_and_then_never_
     let mut session = Session::new();
     session.start(on(0, 1), "t", false).unwrap();
     assert_eq!(session.start(on(1, 1), "u", true).unwrap_err().code(), Some(Code::CONFLICT));
-    session.ledger.expire("a", 1, &mut session.draft);
+    session.ledger.expire("a", 1, Loss::Crash, &mut session.draft);
     // Its start, its input, an error and the idle event.
     assert_eq!((session.ledger.holder(), session.draft.next_position()), (None, 4));
     let back = Caller { listed_session: true, process: 1, ..on(0, 2) };
@@ -127,7 +134,7 @@ fn a_start_in_doubt_is_sent_again_only_to_the_process_that_would_remember_it() {
 fn the_last_owners_restart_fails_no_turn_of_the_next_and_its_own_is_remembered() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).and(session.start(on(0, 7), "u", true)).unwrap();
-    session.ledger.expire("a", 7, &mut session.draft);
+    session.ledger.expire("a", 7, Loss::Crash, &mut session.draft);
     session.start(on(1, 1), "v", true).unwrap();
     assert_eq!(
         (session.running(), session.ledger.abandoned_on(&EXECUTORS[0])),
@@ -145,7 +152,7 @@ fn an_old_connection_cannot_expire_or_write_over_a_new_one() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).unwrap();
     session.ledger.attach(Caller { listed_session: true, ..on(0, 5) }, &mut session.draft).unwrap();
-    session.ledger.expire("a", 1, &mut session.draft);
+    session.ledger.expire("a", 1, Loss::Crash, &mut session.draft);
     assert!(session.running() == ["t"] && !session.ledger.expects_delta(on(0, 1), "t"));
     assert!(session.say(on(0, 1), 1).unwrap_err().is_retryable());
 }
@@ -178,6 +185,7 @@ fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
             params,
             id: "call",
             intent: Intent::Guarded,
+            reach: None,
             has_closed_first: true,
         };
         let plan =

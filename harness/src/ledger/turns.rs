@@ -3,16 +3,18 @@
 
 use std::sync::Arc;
 
-use bma_executor_protocol::types::{TurnInputParams, TurnStartParams};
+use bma_executor_protocol::types::{AgentTurnConfig, TurnInputParams, TurnStartParams};
 use bma_executor_rpc::json::{Unknown, to_json};
 use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde::{Deserialize, Serialize};
 
 use super::attempts::Attempts;
 use super::digest::{SettingsDigest, digest};
+use super::resumable::{Reach, Resumable};
 
 const MAX_OPEN_TURNS: usize = 64;
 const MAX_HELD_INPUTS: usize = 256;
+const CONFIG: &str = "config";
 
 /// More than one while a turn starts before the last one's idle event has arrived.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +31,13 @@ struct OpenTurn {
     /// The later inputs that were sent and have no answer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     inputs: Vec<Steering>,
+    /// Set if its executor had declared `turn_resume`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resumable: Option<Resumable>,
+    /// For a resumable turn that has one. It is held as a member of an empty input, so that a large one
+    /// is parked like any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    config: Option<HeldInput>,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -82,6 +91,14 @@ pub(crate) enum Doubt {
 }
 
 impl HeldInput {
+    fn of_config(start: &TurnStartParams) -> Option<Self> {
+        let config = serde_json::to_value(start.config.as_ref()?).ok()?;
+        let mut input = TurnInputParams::new(Vec::new(), "", &start.session_id, &start.turn_id);
+        input.set_member(CONFIG, config).ok()?;
+        let parking_name = Some(digest(&start.turn_id, &[CONFIG]).into());
+        Some(Self { input: input.into(), is_parked: false, parking_name })
+    }
+
     /// Without its blocks, if it is parked.
     pub(crate) fn input(&self) -> &Arc<TurnInputParams> {
         &self.input
@@ -121,7 +138,8 @@ impl OpenTurns {
 
     fn held(&self) -> impl Iterator<Item = &HeldInput> {
         let starts = self.0.iter().filter_map(|turn| turn.start.as_ref()).map(|start| &start.held);
-        starts.chain(self.steerings().map(|steering| &steering.held))
+        let configs = self.0.iter().filter_map(|turn| turn.config.as_ref());
+        starts.chain(configs).chain(self.steerings().map(|steering| &steering.held))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -160,6 +178,54 @@ impl OpenTurns {
         starts.any(|start| start.held.input.input_id == input_id)
     }
 
+    /// The oldest running turn, if it is one that can be resumed.
+    pub(crate) fn resumable(&self) -> Option<(&Arc<str>, &Resumable)> {
+        let turn = self.0.iter().find(|turn| turn.start.is_none())?;
+        Some((&turn.id, turn.resumable.as_ref()?))
+    }
+
+    /// The same turn as [`Self::resumable`].
+    pub(crate) fn oldest_resumable_mut(&mut self) -> Option<&mut Resumable> {
+        self.0.iter_mut().find(|turn| turn.start.is_none())?.resumable.as_mut()
+    }
+
+    /// If that is the turn of [`Self::resumable`].
+    pub(crate) fn resumable_of(&self, turn_id: &str) -> Option<&Resumable> {
+        let (id, resumable) = self.resumable()?;
+        (**id == *turn_id).then_some(resumable)
+    }
+
+    pub(crate) fn resumable_mut(&mut self, turn_id: &str) -> Option<&mut Resumable> {
+        self.resumable_of(turn_id)?;
+        self.oldest_resumable_mut()
+    }
+
+    /// Whether the turn, be it running or starting, can be resumed.
+    pub(crate) fn can_resume(&self, turn_id: &str) -> bool {
+        self.get(turn_id).is_some_and(|turn| turn.resumable.is_some())
+    }
+
+    /// `unpark` gives a held input whole.
+    pub(crate) fn config_of(
+        &self,
+        turn_id: &str,
+        unpark: impl FnOnce(&HeldInput) -> Arc<TurnInputParams>,
+    ) -> Option<Box<AgentTurnConfig>> {
+        let held = self.get(turn_id)?.config.as_ref()?;
+        serde_json::from_value(unpark(held).member(CONFIG)?).ok()
+    }
+
+    pub(crate) fn had_metadata(&self, turn_id: &str) -> bool {
+        self.get(turn_id).is_some_and(|turn| turn.settings.has_metadata())
+    }
+
+    /// For a turn that goes on under the metadata of this start.
+    pub(crate) fn replace_settings(&mut self, start: &TurnStartParams) {
+        if let Some(turn) = self.get_mut(&start.turn_id) {
+            turn.settings = SettingsDigest::new(&start.turn_id, start);
+        }
+    }
+
     pub(crate) fn hold_the_session(&self) -> bool {
         self.0.iter().any(|turn| turn.doubt() != Some(Doubt::Lapsed))
     }
@@ -174,6 +240,7 @@ impl OpenTurns {
         &mut self,
         params: &TurnStartParams,
         attempt: &str,
+        reach: Option<Reach>,
         now: u64,
     ) -> Result<()> {
         let TurnStartParams { input, input_id, session_id, turn_id, .. } = params;
@@ -202,8 +269,12 @@ impl OpenTurns {
             doubt: Doubt::AwaitsAnswer,
             unknown: Unknown::new(),
         };
+        let time_limit = params.deadline_ms.filter(|millis| *millis > 0).map(i64::unsigned_abs);
+        let deadline_at = time_limit.map(|millis| now.saturating_add(millis.saturating_mul(1000)));
         self.0.push(OpenTurn {
             id: turn_id.as_str().into(),
+            resumable: reach.map(|reach| Resumable::new(reach, deadline_at)),
+            config: reach.and_then(|_| HeldInput::of_config(params)),
             start: Some(start),
             settings: SettingsDigest::new(turn_id, params),
             inputs: Vec::new(),
@@ -314,7 +385,10 @@ impl OpenTurns {
         let mut parked = Vec::new();
         for turn in &mut self.0 {
             let start = turn.start.iter_mut().map(|start| &mut start.held);
-            for held in start.chain(turn.inputs.iter_mut().map(|steering| &mut steering.held)) {
+            for held in start
+                .chain(&mut turn.config)
+                .chain(turn.inputs.iter_mut().map(|steering| &mut steering.held))
+            {
                 if !held.is_parked && lingering.contains(&held.name()) {
                     let TurnInputParams { input_id, session_id, turn_id, .. } = &*held.input;
                     let stub = TurnInputParams::new(Vec::new(), input_id, session_id, turn_id);

@@ -66,6 +66,17 @@ impl Waits {
         self.0.iter().filter_map(|wait| wait.answer.as_ref())
     }
 
+    pub(crate) fn is_of_turn(&self, id: &str, kind: WaitKind, turn_id: &str) -> bool {
+        self.0.iter().any(|wait| wait.is(id, kind) && *wait.turn_id == *turn_id)
+    }
+
+    /// Ends the waits whose answers, at these positions, the agent has taken.
+    pub(crate) fn end_answered_at(&mut self, positions: &[u64]) {
+        self.0.retain(|wait| {
+            wait.answer.as_ref().is_none_or(|answer| !positions.contains(&answer.position))
+        });
+    }
+
     pub(crate) fn find(&self, id: &str, kind: WaitKind) -> Option<&Subject> {
         self.0.iter().find(|wait| wait.is(id, kind)).map(|wait| &wait.interaction)
     }

@@ -21,19 +21,21 @@ const MANY: u64 = 496;
 const SMALL_BYTES: usize = 4 << 10;
 
 /// Reads a stretch of a log, as the store has it.
-struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     log: &'a SessionLog,
     unread: Range<u64>,
     batch: u64,
 }
 
 impl<'a> Reader<'a> {
-    fn new(log: &'a SessionLog, unread: Range<u64>) -> Self {
+    pub(crate) fn new(log: &'a SessionLog, unread: Range<u64>) -> Self {
         Self { log, unread, batch: FEW }
     }
 
     /// Some entries, each with its position.
-    async fn next(&mut self) -> Result<Option<impl Iterator<Item = (u64, Arc<str>)> + use<>>> {
+    pub(crate) async fn next(
+        &mut self,
+    ) -> Result<Option<impl Iterator<Item = (u64, Arc<str>)> + use<>>> {
         let Range { start, end } = self.unread;
         if start >= end {
             return Ok(None);
@@ -103,7 +105,9 @@ pub(crate) async fn earlier_owners(
         );
         while let Some(entries) = reader.next().await? {
             for (_, json) in entries {
-                if let Record::TurnStarted(turn) = Record::from_json(&json) {
+                if let Record::TurnStarted(turn) | Record::TurnResumed(turn) =
+                    Record::from_json(&json)
+                {
                     owners.insert(turn.executor_id.as_str().into());
                 }
             }

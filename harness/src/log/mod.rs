@@ -7,3 +7,4 @@ pub(super) mod records;
 pub(super) mod session_log;
 pub(super) mod storage;
 pub(super) mod subscription;
+pub(super) mod working_log;

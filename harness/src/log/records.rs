@@ -1,4 +1,5 @@
-//! A session's records in the store: its state, its log, its parked inputs, and their removal.
+//! A session's records in the store: its state, its log, its parked inputs, its working log, and
+//! their removal.
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::notices::NoticeQueue;
 use super::storage::{SESSION_PREFIX, Storage};
+use crate::ledger::conversation::WorkingLogName;
 use crate::ledger::draft::{Answer, Question};
 use crate::ledger::state::Ledger;
 use crate::store::{Commit, Committed};
@@ -20,6 +22,8 @@ pub(crate) const DELETED_AT: u64 = 0;
 #[derive(Serialize, Deserialize)]
 struct Tombstone {
     deleted_with_parked: Vec<Arc<str>>,
+    #[serde(default)]
+    working_log: Option<WorkingLogName>,
 }
 
 pub(crate) struct Records {
@@ -34,6 +38,25 @@ impl Records {
 
     pub(crate) fn id(&self) -> &str {
         &self.store_id[SESSION_PREFIX.len()..]
+    }
+
+    pub(crate) fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub(crate) fn working_log_id(&self, name: WorkingLogName) -> String {
+        format!("work:{}:{}:{}", name.created_at.unwrap_or(0), name.closes, self.id())
+    }
+
+    /// A store that cannot erase keeps it, out of any later conversation's reach.
+    pub(crate) async fn erase_working_log(&self, name: WorkingLogName) -> Result<()> {
+        let id = self.working_log_id(name);
+        while self.storage.store().can_erase()
+            && let Some(stored) = self.storage.ask(|store| store.load(&id)).await?
+        {
+            self.storage.erase(&id, stored.version).await?;
+        }
+        Ok(())
     }
 
     fn parking_id(&self, name: &str) -> String {
@@ -62,6 +85,9 @@ impl Records {
         for name in &tombstone.deleted_with_parked {
             self.unpark(name).await?;
         }
+        if let Some(name) = tombstone.working_log {
+            self.erase_working_log(name).await?;
+        }
         self.storage.erase(&self.store_id, stored.version).await.map(|()| None)
     }
 
@@ -81,7 +107,10 @@ impl Records {
 
     /// Puts a tombstone in the ledger's place, and says whether `version` still held.
     pub(crate) async fn bury(&self, version: u64, ledger: &Ledger) -> Result<bool> {
-        let tombstone = Tombstone { deleted_with_parked: ledger.turns().parked().collect() };
+        let tombstone = Tombstone {
+            deleted_with_parked: ledger.turns().parked().collect(),
+            working_log: Some(ledger.working_log()),
+        };
         self.commit(Commit {
             active_at: Some(DELETED_AT),
             ..self.step(version, to_json(&tombstone))

@@ -174,6 +174,13 @@ impl SessionLog {
                 }
                 continue;
             }
+            if ledger.conversation().closes() != earlier.conversation().closes() {
+                // First, so that a crash leaves the close to be repeated. That takes a ledger which is surely current.
+                if !is_fresh {
+                    continue;
+                }
+                Box::pin(self.records.erase_working_log(earlier.working_log())).await?;
+            }
             let active_at = ledger.note_activity((version > 0).then_some(&earlier), now);
             let mut state = to_json(&ledger);
             if state.len() > MAX_STATE_BYTES {
@@ -186,7 +193,7 @@ impl SessionLog {
             // A conflict from the cache is first put down to the version.
             let keys = entries.iter().filter(|_| is_fresh).filter_map(|entry| entry.key.clone());
             let keys: Vec<_> = keys.map(Question::PositionOfKey).collect();
-            let holder = ledger.holder().cloned();
+            let holder = ledger.listed_holder();
             let commit = Commit { holder, active_at, entries, ..self.records.step(version, state) };
             let version = commit.version;
             let committed = self.records.commit(commit).await;
@@ -194,6 +201,9 @@ impl SessionLog {
             if !committed.inspect_err(|_| self.publish(|| Live::Reached(u64::MAX)))? {
                 Box::pin(self.records.look_up(keys, &mut answers)).await?;
                 continue;
+            }
+            if ledger.has_waiting_turn() && !earlier.has_waiting_turn() {
+                self.tasks.on_interrupted_turn().notify_one();
             }
             let first = Place { position: earlier.next_position(), ..end_of(&ledger) };
             self.announce(first, now, records, size <= MAX_LIVE_BYTES);

@@ -33,6 +33,8 @@ pub(crate) const RESERVED: &[&str] = &[
     m::ModelTokenRefresh::NAME,
     m::SessionEventDelta::NAME,
     m::SessionHistory::NAME,
+    m::WorkingLogAppend::NAME,
+    m::WorkingLogRead::NAME,
 ];
 
 pub(super) struct Dispatcher {
@@ -142,6 +144,12 @@ impl Dispatcher {
                 answer::<m::SessionEnded>(call.typed(), handlers.session_ended(params))
             }
             ToHarness::SessionHistory(params) => run_in_order(handlers.send_history(params, call)),
+            ToHarness::WorkingLogAppend(params) => {
+                answer::<m::WorkingLogAppend>(call.typed(), handlers.append_to_working_log(params))
+            }
+            ToHarness::WorkingLogRead(params) => {
+                run_in_order(handlers.send_working_log(params, call))
+            }
             _ => call.fail(&self.refusal_of(method)),
         }
     }

@@ -8,7 +8,8 @@ use bma_executor_protocol::types::{
     Ack, Capabilities, ExecutorHeartbeatResult, ExecutorRegisterParams, ExecutorTokenRefreshResult,
     InteractionCancelParams, InteractionKind, InteractionRequestParams, InteractionRequestResult,
     JsonRpcErrorCode as Code, ModelTokenRefreshParams, ModelTokenRefreshResult, SessionEndedParams,
-    SessionEventDeltaParams, SessionEventResult, SessionHistoryParams,
+    SessionEventDeltaParams, SessionEventResult, SessionHistoryParams, WorkingLogAppendParams,
+    WorkingLogAppendResult, WorkingLogReadParams,
 };
 use bma_executor_rpc::events::OVERTAKES;
 use bma_executor_rpc::ids::{is_valid_id, require_ids};
@@ -29,13 +30,13 @@ use crate::ledger::draft::Draft;
 use crate::ledger::entry::Received;
 use crate::ledger::reports;
 use crate::ledger::state::Ledger;
-use crate::log::history;
+use crate::log::{history, working_log};
 use crate::platform::Hooks;
 
 /// What a token that never expires is said to last.
 const LONG_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 /// For one connection. Each is held in memory until it can be written.
-const HISTORY_PAGES_AT_A_TIME: usize = 8;
+const PAGES_AT_A_TIME: usize = 8;
 
 /// An `executor.register` that is yet to be answered.
 pub(super) struct Registering {
@@ -50,7 +51,7 @@ pub(super) struct Handlers {
     hooks: Arc<dyn Hooks>,
     on_register: Mutex<Option<oneshot::Sender<Registering>>>,
     token_expiry: watch::Sender<Option<Instant>>,
-    history_places: Semaphore,
+    page_places: Semaphore,
 }
 
 /// A store's own words stay in this process.
@@ -80,7 +81,7 @@ impl Handlers {
             hooks,
             on_register: Mutex::new(Some(on_register)),
             token_expiry: watch::Sender::new(token_life.map(|life| Instant::now() + life)),
-            history_places: Semaphore::new(HISTORY_PAGES_AT_A_TIME),
+            page_places: Semaphore::new(PAGES_AT_A_TIME),
         };
         (handlers.into(), registering)
     }
@@ -195,9 +196,12 @@ impl Handlers {
         let in_flight = self.connection.attempts_in_flight(&request.session_id);
         let opened = self.as_owner(&request.session_id, |ledger, draft| {
             reports::require_settled_inputs(&request.turn_id, &in_flight, ledger)?;
-            reports::open_interaction(&request, &received, ledger, draft)
+            reports::open_interaction(&request, &received, ledger, draft)?;
+            Ok(ledger.owes_the_agent())
         });
-        opened.await?;
+        if opened.await? {
+            self.connection.ask_for_redelivery(&request.session_id);
+        }
         Ok(InteractionRequestResult::new(true, &request.interaction_id))
     }
 
@@ -231,9 +235,33 @@ impl Handlers {
         if let Err(error) = require_ids([&params.session_id, &params.turn_id]) {
             return call.fail(&error);
         }
-        let _place = self.history_places.acquire().await;
+        let _place = self.page_places.acquire().await;
         let log = self.members.logs().open(&params.session_id);
         let page = history::page(&log, self.connection.caller(&params.session_id), &params).await;
+        call.send_when_room(page.map_err(without_details)).await;
+    }
+
+    pub(super) async fn append_to_working_log(
+        self: Arc<Self>,
+        params: WorkingLogAppendParams,
+    ) -> Result<WorkingLogAppendResult> {
+        require_ids([&params.session_id])?;
+        let log = self.members.logs().open(&params.session_id);
+        working_log::append(&log, self.connection.caller(&params.session_id), &params).await
+    }
+
+    pub(super) async fn send_working_log(
+        self: Arc<Self>,
+        params: WorkingLogReadParams,
+        call: Incoming,
+    ) {
+        if let Err(error) = require_ids([&params.session_id]) {
+            return call.fail(&error);
+        }
+        let _place = self.page_places.acquire().await;
+        let log = self.members.logs().open(&params.session_id);
+        let page =
+            working_log::page(&log, self.connection.caller(&params.session_id), &params).await;
         call.send_when_room(page.map_err(without_details)).await;
     }
 

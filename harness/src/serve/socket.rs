@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::dispatch::{Dispatcher, MAX_IN_FLIGHT};
 use super::handlers::{Handlers, Registering, without_details};
 use crate::cluster::connection::process_of;
-use crate::cluster::redelivery::keep_redelivering;
+use crate::cluster::redelivery::{keep_looking_for_news, keep_redelivering};
 use crate::executor::Executor;
 
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -80,6 +80,7 @@ async fn attend(handlers: &Handlers, registering: oneshot::Receiver<Registering>
             leases.keep(connection),
             leases.keep_delivering_notices(connection),
             keep_redelivering(members, connection),
+            keep_looking_for_news(members, connection),
         )
     };
     tokio::select! {

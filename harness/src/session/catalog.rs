@@ -9,7 +9,7 @@ use bma_executor_rpc::{Error, ErrorKind, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use super::removal;
+use super::{absent_agent, removal};
 use crate::cluster::members::Members;
 use crate::ledger::entry::as_timestamp;
 use crate::ledger::state::Ledger;
@@ -39,6 +39,10 @@ pub struct SessionInfo {
     pub active_at: SystemTime,
     /// Whether a turn is open.
     pub has_open_turn: bool,
+    /// Whether that turn has lost its agent, and goes on once an executor takes it up. As JSON it is left
+    /// out unless true.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_executor: bool,
     /// The length of its log.
     pub next_position: u64,
 }
@@ -58,7 +62,7 @@ pub(super) fn check_limit(limit: usize) -> Result<()> {
     (1..=MAX_PAGE).contains(&limit).then_some(()).ok_or_else(wrong)
 }
 
-fn describe(listed: &Listed) -> Option<SessionInfo> {
+fn describe(members: &Members, listed: &Listed) -> Option<SessionInfo> {
     let id = listed.id.strip_prefix(SESSION_PREFIX).filter(|_| listed.active_at != DELETED_AT)?;
     let ledger = Ledger::parse(&listed.state).unwrap_or_default();
     Some(SessionInfo {
@@ -67,6 +71,7 @@ fn describe(listed: &Listed) -> Option<SessionInfo> {
         created_at: ledger.times().created_at().map(from_micros),
         active_at: from_micros(listed.active_at),
         has_open_turn: ledger.holder().is_some(),
+        waits_for_executor: absent_agent::waits_for_executor(members, &ledger),
         next_position: ledger.next_position(),
     })
 }
@@ -86,7 +91,10 @@ pub(crate) async fn list(
     let listed = members.logs().storage().ask(|store| store.list(below, limit)).await?;
     let last = listed.last().filter(|_| listed.len() >= limit);
     let next = last.map(|last| format!("{}:{}", last.active_at, last.id));
-    Ok(SessionPage { sessions: listed.iter().filter_map(describe).collect(), next })
+    Ok(SessionPage {
+        sessions: listed.iter().filter_map(|listed| describe(members, listed)).collect(),
+        next,
+    })
 }
 
 pub(crate) async fn prune(members: &Arc<Members>, idle_since: SystemTime) -> Result<u64> {

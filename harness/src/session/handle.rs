@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bma_executor_protocol::methods::{self as m, Method};
+use bma_executor_protocol::methods::{self as m};
 use bma_executor_protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, ContentBlock,
     InteractionOutcome, InteractionRequestParams, InteractionResponseParams, InteractionScope,
@@ -17,10 +17,11 @@ use {crate::Executor, bma_executor_rpc::Error};
 
 use super::message::{Sent, UserMessage};
 use super::sending::{Destination, Sending, owner_in};
-use super::{catalog, removal};
+use super::{absent_agent, catalog, removal};
 use crate::cluster::members::Members;
 use crate::cluster::messages::{CallMode, Topic};
 use crate::cluster::remote::require_fresh;
+use crate::ledger::answers::AnswerMethod;
 use crate::ledger::entry::{Entry, Record};
 use crate::ledger::state::Ledger;
 use crate::log::subscription::Subscription;
@@ -43,6 +44,10 @@ pub struct Session {
 pub struct Pending {
     /// The turn that is running.
     pub turn_id: Option<String>,
+    /// Whether that turn has lost its agent, and goes on once an executor takes it up. Answers and
+    /// messages are taken meanwhile. As JSON it is left out unless true.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_executor: bool,
     /// The approvals and questions, oldest first.
     pub interactions: Vec<InteractionRequestParams>,
     /// The custom tool calls, oldest first, each with its `tool_use_id`.
@@ -105,12 +110,12 @@ impl Session {
         Sending::new(&self.members, &self.destination, message.into(), &self.id).run().await
     }
 
-    async fn call_owner<M: Method>(&self, params: &M::Params) -> Result<M::Result> {
-        owner_in(&self.members, &self.ledger().await?)?.call::<M>(params, CallMode::Plain).await
-    }
-
-    async fn respond(&self, response: InteractionResponseParams) -> Result<()> {
-        require_fresh(self.call_owner::<m::InteractionResponse>(&response).await?.accepted)
+    async fn respond<M: AnswerMethod>(&self, answer: &M::Params) -> Result<()> {
+        if let Some(is_taken) = absent_agent::answer::<M>(&self.members, answer).await? {
+            return require_fresh(is_taken);
+        }
+        let owner = owner_in(&self.members, &self.ledger().await?)?;
+        require_fresh(M::is_accepted(&owner.call::<M>(answer, CallMode::Plain).await?))
     }
 
     /// The executor that was last sent a turn for it, if there is such a session. Cancel safe.
@@ -150,6 +155,7 @@ impl Session {
         let ledger = self.ledger().await?;
         let mut pending = Pending {
             turn_id: ledger.turns().running().next_back().map(Arc::to_string),
+            waits_for_executor: absent_agent::waits_for_executor(&self.members, &ledger),
             next_position: ledger.next_position(),
             ..Pending::default()
         };
@@ -174,7 +180,7 @@ impl Session {
     pub async fn allow(&self, interaction_id: &str, scope: InteractionScope) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Allow, &*self.id);
-        self.respond(response.with_scope(scope)).await
+        self.respond::<m::InteractionResponse>(&response.with_scope(scope)).await
     }
 
     /// Denies a tool call, with a word to the agent on why.
@@ -184,7 +190,7 @@ impl Session {
     pub async fn deny(&self, interaction_id: &str, message: &str) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Deny, &*self.id);
-        self.respond(response.with_deny_message(message)).await
+        self.respond::<m::InteractionResponse>(&response.with_deny_message(message)).await
     }
 
     /// Answers a question, with option ids or free text.
@@ -194,7 +200,7 @@ impl Session {
     pub async fn answer(&self, interaction_id: &str, answers: Vec<String>) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Answered, &*self.id);
-        self.respond(response.with_answers(answers)).await
+        self.respond::<m::InteractionResponse>(&response.with_answers(answers)).await
     }
 
     /// Gives the content that a custom tool produced, or that tells of its failure.
@@ -210,10 +216,11 @@ impl Session {
         let content = result.unwrap_or_else(|failure| failure);
         let params = AgentCustomToolResultParams::new(content, &*self.id, tool_use_id);
         let params = params.with_is_error(is_error);
-        require_fresh(self.call_owner::<m::AgentCustomToolResult>(&params).await?.accepted)
+        self.respond::<m::AgentCustomToolResult>(&params).await
     }
 
-    /// Cancels the running turn, and says whether there was one.
+    /// Cancels the running turn, and says whether there was one. A resumable turn that no agent has
+    /// ends at once.
     ///
     /// # Errors
     /// Those of [any call](Executor).
@@ -222,10 +229,7 @@ impl Session {
         let mut canceled = false;
         for turn_id in ledger.turns().ids() {
             let params = TurnCancelParams::new(&*self.id, &**turn_id);
-            canceled |= owner_in(&self.members, &ledger)?
-                .call::<m::TurnCancel>(&params, CallMode::Plain)
-                .await?
-                .canceled;
+            canceled |= absent_agent::cancel(&owner_in(&self.members, &ledger)?, &params).await?;
         }
         Ok(canceled)
     }
@@ -254,9 +258,10 @@ impl Session {
         Ok(false)
     }
 
-    /// Ends the open turn in the log now, as failed, as a lost lease would later. The session can
-    /// then move. Its executor is told to cancel, at the latest when it returns. Says whether there
-    /// was such a turn. If the call is dropped, repeat it.
+    /// Gives up on the open turn's executor now, as a lost lease would later. A pool's resumable turn
+    /// then goes on elsewhere. Any other ends as failed, and the session can move. The executor is told
+    /// to stop, at the latest when it returns. Says whether there was such a turn. If the call is
+    /// dropped, repeat it.
     ///
     /// # Errors
     /// [`ErrorKind::Storage`].

@@ -1,5 +1,6 @@
 //! A conversation, as an application sees it.
 
+pub(super) mod absent_agent;
 pub(super) mod catalog;
 pub(super) mod handle;
 pub(super) mod message;

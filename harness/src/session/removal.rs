@@ -30,16 +30,17 @@ pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<
         let is_held = ledger.holder() == Some(&holder);
         let turns: Vec<_> = ledger.turns().ids().filter(|_| is_held).cloned().collect();
         if is_held {
-            ledger.abandon("the turn was abandoned", draft);
+            ledger.give_up_on_owner("the turn was abandoned", draft);
         }
-        turns
+        let ended: Vec<_> = turns.into_iter().filter(|id| !ledger.turns().is_open(id)).collect();
+        (is_held, ended)
     });
-    let abandoned = abandoned.await?;
-    for turn_id in &abandoned {
+    let (was_held, ended) = abandoned.await?;
+    for turn_id in &ended {
         let cancel = TurnCancelParams::new(session_id, &**turn_id).with_reason("abandoned");
         Remote::new(members, &holder).tell::<TurnCancel>(&cancel);
     }
-    Ok(!abandoned.is_empty())
+    Ok(was_held)
 }
 
 pub(super) fn require_erase(members: &Members) -> Result<()> {

@@ -12,6 +12,7 @@ use bma_executor_rpc::time::Backoff;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, reasons};
 use tokio::time::{Instant, sleep};
 
+use super::absent_agent;
 use super::message::{Sent, UserMessage};
 use crate::cluster::members::Members;
 use crate::cluster::messages::CallMode;
@@ -148,6 +149,10 @@ impl<'a> Sending<'a> {
             let params = TurnInputParams::new(input.clone(), input_id, session_id, turn_id);
             let owner = owner.clone()?;
             match owner.steer(&params, CallMode::Guarded).await {
+                Err(error) if is_out_of_reach(&error) && ledger.turns().can_resume(turn_id) => {
+                    let is_stored = absent_agent::input(&owner, &params).await?;
+                    return if is_stored { Ok(self.sent(turn_id, owner.id())) } else { Err(error) };
+                }
                 Err(error) if error.kind() == ErrorKind::TurnOver => {}
                 Err(error) if error.kind() == ErrorKind::Offline && can_move => {}
                 steered => return steered.map(|()| self.sent(turn_id, owner.id())),
@@ -191,7 +196,11 @@ impl<'a> Sending<'a> {
     }
 
     async fn start_on(&self, executor: &Remote, ledger: &Ledger) -> Result<Sent> {
-        let result = executor.start(&self.start, CallMode::Guarded).await;
+        let mode = match self.destination {
+            Destination::Pool(pool) => CallMode::Pooled(pool.reach()),
+            Destination::Owner | Destination::Executor(_) => CallMode::Guarded,
+        };
+        let result = executor.start(&self.start, mode).await;
         // Nobody can answer a turn that has ended in the log, so it might never make room.
         if let (Err(error), Some(turn_id)) = (&result, ledger.abandoned_turn())
             && error.code() == Some(Code::CONFLICT)
@@ -206,6 +215,10 @@ impl<'a> Sending<'a> {
         let lost_context = !goes_on && !rebuilt_context && earlier_ref.is_some();
         Ok(Sent { lost_context, rebuilt_context, ..self.sent(&self.start.turn_id, executor.id()) })
     }
+}
+
+fn is_out_of_reach(error: &Error) -> bool {
+    error.kind() == ErrorKind::Offline || error.has_reason(reasons::SHUTTING_DOWN)
 }
 
 fn has_no_room(error: &Error) -> bool {

@@ -100,6 +100,11 @@ impl<W: Write> Screen<W> {
         match &entry.record {
             Record::Input(input) if is_unseen => self.note(&format!("you: {}", input.input.text())),
             Record::Event(stored) => self.show_event(&stored.event_id, &stored.event),
+            Record::TurnResumed(_) => {
+                // What was being written when the agent was lost is written anew.
+                self.streaming = None;
+                self.note("(the agent was interrupted, and has taken the turn up again)");
+            }
             Record::Interaction(request) => self.note(&prompt(request)),
             Record::InteractionAnswered(answer) => self.note(&format!("({})", answer.outcome)),
             Record::InteractionCanceled(cancel) => {

@@ -35,7 +35,7 @@ async fn deliver(session: &Session, line: &str) -> Result<Option<&'static str>> 
     } else if session.send(line).await?.lost_context {
         return Ok(Some("The agent has restarted, and does not remember what came before."));
     }
-    Ok(None)
+    Ok(pending.waits_for_executor.then_some("The agent is away, and gets that when it is back."))
 }
 
 /// The ids of the options whose numbers were typed, or else the line as free text.

@@ -43,7 +43,8 @@ impl ModelAgent {
             .with_platform_credentials(vec![AgentCapabilityPlatformCredentialsItem::HarnessModel])
             .with_custom_tools(true)
             .with_file_inputs(true)
-            .with_steering(true);
+            .with_steering(true)
+            .with_turn_resume(true);
         // By wire name, so that it builds on revision 1.25.0 too.
         let _ = capability.set_member("history_rebuild", true.into());
         capability
@@ -89,6 +90,15 @@ impl AgentHandler for ModelAgent {
         let prompt = extra.map_or(PROMPT.to_owned(), |extra| format!("{PROMPT}\n\n{extra}"));
         let tools = Workspace::tools(&turn);
         messages.push(conversation::from_input(&turn, &turn.params().input).await?);
+        if let Some(note) = turn.recovery_note() {
+            for call in turn.take_open_calls() {
+                self.workspace.settle(call, &mut may_write).await?;
+            }
+            let progress = turn.progress()?;
+            may_write |= tools::may_write_after(&progress);
+            messages.extend(conversation::from_history(&progress));
+            messages.push(Message::user(note, Vec::new()));
+        }
         for _ in 0..MAX_STEPS {
             while let Some(next) = turn.inputs().try_next() {
                 messages.push(conversation::from_input(&turn, &next.input).await?);

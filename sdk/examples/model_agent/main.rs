@@ -34,6 +34,9 @@ struct Options {
     /// The folder that the tools may read and write.
     #[arg(long, default_value = ".")]
     dir: PathBuf,
+    /// Lets an interrupted turn fail. Use it with a harness that keeps no working log.
+    #[arg(long)]
+    no_resume: bool,
 }
 
 async fn serve(options: Options) -> Result<(), Box<dyn std::error::Error>> {
@@ -41,11 +44,13 @@ async fn serve(options: Options) -> Result<(), Box<dyn std::error::Error>> {
     let endpoint = options.url.map(|url| Endpoint { url, key });
     let agent =
         ModelAgent::new(model::http_client().build()?, endpoint, options.model, &options.dir)?;
-    let capability = agent.capability();
+    let capability = agent.capability().with_turn_resume(!options.no_resume);
     let client = Client::from_env()?.serve_agent(agent, capability);
     eprintln!("Serving. Ctrl-C stops.");
-    let left =
-        client.shutdown_grace(std::time::Duration::ZERO).run_until(stop::requested()?).await?;
+    let left = client
+        .shutdown_grace(std::time::Duration::from_secs(2))
+        .run_until(stop::requested()?)
+        .await?;
     if left.unacked_events > 0 {
         eprintln!("{} events did not reach the harness", left.unacked_events);
     }

@@ -1,14 +1,14 @@
 //! Two tools inside one folder, and the application's own.
 
-use bma_executor_sdk::tools::TypedTool;
-use schemars::JsonSchema;
 use std::io;
 use std::path::Path;
 
-use bma_executor_sdk::executor::{HistoryItem, Turn};
+use bma_executor_sdk::executor::{HistoryItem, OpenCall, ToolCall, Turn};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Deny};
 use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
+use bma_executor_sdk::tools::TypedTool;
 use bma_executor_sdk::{BlockText, Result, text_content};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -110,10 +110,27 @@ impl Workspace {
             let result = turn.request_custom_tool(name, input).await?.result().await?;
             return Ok(told(&result.content.text(), result.is_error == Some(true)));
         }
-        let to_write = WriteFile::parse(&input);
-        let must_ask = name == WriteFile::NAME && to_write.is_ok() && !*may_write;
-        let call = turn.tool_call(name, input.clone(), if must_ask { Ask } else { Allow }).await?;
-        if must_ask {
+        let must_ask = name == WriteFile::NAME && WriteFile::parse(&input).is_ok() && !*may_write;
+        let call = turn.tool_call(name, input, if must_ask { Ask } else { Allow }).await?;
+        self.finish(call, may_write).await
+    }
+
+    /// Finishes a call that was open when the agent was interrupted.
+    pub(crate) async fn settle(&self, call: OpenCall, may_write: &mut bool) -> Result<()> {
+        match call {
+            OpenCall::Own(call) => {
+                self.finish(*call, may_write).await?;
+            }
+            OpenCall::Custom(call) => {
+                call.result().await?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, call: ToolCall, may_write: &mut bool) -> Result<String> {
+        if call.must_ask() {
             let approval = call.ask().await?;
             if !approval.is_allowed() {
                 let why = format!(
@@ -125,19 +142,14 @@ impl Workspace {
             }
             *may_write = approval.scope() == InteractionScope::Session;
         }
-        match self.run_own(name, &input) {
-            Ok(mut text) => {
-                if name == WriteFile::NAME && *may_write {
-                    text += ALWAYS_ALLOWED;
-                }
-                call.finish(text_content(&text)).await?;
-                Ok(text)
-            }
-            Err(error) => {
-                call.fail(error.to_string()).await?;
-                Ok(told(&error.to_string(), true))
-            }
-        }
+        let name = call.name().to_owned();
+        let input = call.input().clone();
+        let is_write = name == WriteFile::NAME;
+        let suffix = if is_write && *may_write { ALWAYS_ALLOWED } else { "" };
+        let call = if is_write { call } else { call.repeatable() };
+        let effect = async { self.run_own(&name, &input).map(|text| text_content(text + suffix)) };
+        let result = call.run(effect).await?;
+        Ok(told(&result.content.text(), result.is_error))
     }
 
     fn run_own(

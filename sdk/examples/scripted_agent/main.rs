@@ -41,6 +41,9 @@ struct Options {
     /// Declares that it rebuilds a conversation from the harness's history.
     #[arg(long)]
     history_rebuild: bool,
+    /// Declares that too, and that it resumes an interrupted turn.
+    #[arg(long)]
+    turn_resume: bool,
     /// Serves the tool `bash` too, in up to 4 sessions. Its command is a JSON list of steps.
     #[cfg(feature = "tools")]
     #[arg(long)]
@@ -60,7 +63,8 @@ async fn serve(options: Options) -> Result<()> {
         .with_interaction_kinds(vec![InteractionKind::Permission, InteractionKind::Question])
         .with_custom_tools(true);
     capability.max_sessions = options.max_sessions;
-    if options.history_rebuild {
+    capability.turn_resume = options.turn_resume.then_some(true);
+    if options.history_rebuild || options.turn_resume {
         // By wire name, so that it builds on revision 1.25.0 too.
         let _ = capability.set_member("history_rebuild", true.into());
     }

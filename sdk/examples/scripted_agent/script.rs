@@ -1,5 +1,8 @@
 //! The steps of a script, and the agent that runs them. To *say* is to emit an `agent.message`.
+//! A resumed turn starts the script over, and the sdk answers the steps that it has done from their record.
 
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bma_executor_sdk::BlockText;
@@ -30,6 +33,15 @@ enum Step {
     /// A delta for each part, and then the whole message.
     Stream {
         stream: Vec<String>,
+    },
+    /// Calls the tool `effect`, which adds a line to this file and then sleeps. It comes ahead of `Sleep`,
+    /// which would match it too.
+    Effect {
+        effect: PathBuf,
+        #[serde(default)]
+        ask: bool,
+        #[serde(default)]
+        sleep_ms: u64,
     },
     Flush {
         flush: bool,
@@ -141,6 +153,7 @@ async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
             }
             message.finish().await?;
         }
+        Step::Effect { effect, ask, sleep_ms } => run_effect(turn, &effect, ask, sleep_ms).await?,
         Step::Flush { flush: true } => turn.flush().await?,
         Step::Sleep { sleep_ms } => sleep(Duration::from_millis(sleep_ms)).await,
         Step::EchoInputs { echo_inputs } => {
@@ -194,6 +207,28 @@ async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
         | Step::History { .. }
         | Step::ReadFiles { .. } => {}
     }
+    Ok(())
+}
+
+async fn run_effect(
+    turn: &Turn,
+    file: &Path,
+    must_ask: bool,
+    sleep_ms: u64,
+) -> Result<(), AgentError> {
+    let input = Map::from_iter([("file".to_owned(), file.to_string_lossy().into())]);
+    let permission =
+        if must_ask { EvaluatedPermissionType::Ask } else { EvaluatedPermissionType::Allow };
+    let call = turn.tool_call("effect", input, permission).await?;
+    if must_ask && !call.ask().await?.is_allowed() {
+        return Ok(call.fail("it was not allowed").await?);
+    }
+    let effect = async {
+        std::fs::File::options().create(true).append(true).open(file)?.write_all(b"ran\n")?;
+        sleep(Duration::from_millis(sleep_ms)).await;
+        std::io::Result::Ok(bma_executor_sdk::text_content("done"))
+    };
+    call.run(effect).await?;
     Ok(())
 }
 

@@ -141,12 +141,18 @@ impl Client {
     }
 
     /// Serves an agent, and declares `capability` for it with `enabled` set.
+    ///
+    /// With `turn_resume`, its turns outlive it: see [`Turn::is_resumed`](super::Turn::is_resumed). That
+    /// also declares `working_log`, which lets a pool move them, unless you set it to `false`.
     pub fn serve_agent(
         mut self,
         agent: impl AgentHandler,
         mut capability: AgentCapability,
     ) -> Self {
         capability.enabled = true;
+        if capability.turn_resume == Some(true) {
+            capability.working_log.get_or_insert(true);
+        }
         self.handle.client.update_capabilities(|all| all.with_agent(capability));
         self.agent = Some(Arc::new(Adapter::new(agent, self.handle())));
         self
@@ -299,6 +305,7 @@ impl Client {
     }
 
     /// Sets how long running turns and tools may go on once [`Self::run_until`] has its signal (30 s).
+    /// A resumable turn is handed over sooner, once none of its guarded calls is running.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
         self.shutdown_grace = bounded(grace);
         self

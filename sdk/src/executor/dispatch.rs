@@ -187,7 +187,6 @@ fn why_unserved(
         methods.map(|info| info.name).partition(|name| RESERVED.contains(name) || routes.has(name));
     let missing = format!("there is no route for {}", unserved.join(", "));
     match capability {
-        Capability::AGENT_TURN_RESUME => Some("an interrupted turn ends as failed".into()),
         Capability::AGENT_INPUT_SKILLS => {
             Some("the sdk neither checks skills nor gives a receipt".into())
         }

@@ -17,7 +17,7 @@ pub use self::agent::inputs::Inputs;
 pub use self::agent::interaction::Interaction;
 pub use self::agent::message::{EventId, MessageStream};
 pub use self::agent::model_credentials::ModelCredentials;
-pub use self::agent::tool::{Approval, CustomToolCall, ToolCall};
+pub use self::agent::tool::{Approval, CustomToolCall, OpenCall, ToolCall};
 pub use self::agent::turn::Turn;
 pub use self::client::Client;
 pub use self::connect::credentials::Credentials;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::kill_point::KillPoint;
 use super::wire::Wire;
 use crate::executor::{Client, ClientHandle};
 use crate::harness::Harness;
@@ -15,8 +16,15 @@ use crate::protocol::types::AgentCapability;
 pub(super) struct Agent {
     executor_id: String,
     client: ClientHandle,
+    /// What takes its place at a kill point.
+    successor: Option<(KillPoint, ClientHandle)>,
     wire: Arc<Wire>,
     running: AbortOnDropHandle<Result<()>>,
+}
+
+fn client_on(wire: &Arc<Wire>) -> Client {
+    let soon = Duration::from_millis(10);
+    Client::over(wire.link()).reconnect_backoff(soon, soon * 10)
 }
 
 impl Agent {
@@ -27,10 +35,45 @@ impl Agent {
         set_up: impl FnOnce(Client) -> Client,
     ) -> Result<Self> {
         let wire = Wire::new(harness.pair(&executor_id));
-        let soon = Duration::from_millis(10);
-        let client = set_up(Client::over(wire.link()).reconnect_backoff(soon, soon * 10));
+        let client = set_up(client_on(&wire));
         let handle = client.handle();
-        let mut running = AbortOnDropHandle::new(tokio::spawn(client.run()));
+        Self::connect(harness, executor_id, wire, handle, client.run()).await
+    }
+
+    /// The same, with a second client that starts when the first is killed.
+    pub(super) async fn start_to_be_killed(
+        harness: &Harness,
+        executor_id: String,
+        point: KillPoint,
+        set_up: impl Fn(Client) -> Client,
+    ) -> Result<Self> {
+        let wire = Wire::new(harness.pair(&executor_id));
+        let first = set_up(client_on(&wire));
+        let second = set_up(client_on(&wire));
+        let handle = first.handle();
+        let successor = Some((point.clone(), second.handle()));
+        let death = point.clone();
+        let lives = async move {
+            tokio::select! {
+                biased;
+                () = death.reached() => {}
+                ended = first.run() => return ended,
+            }
+            second.run().await
+        };
+        let agent = Self::connect(harness, executor_id, wire, handle, lives).await?;
+        agent.wire.break_at(point);
+        Ok(Self { successor, ..agent })
+    }
+
+    async fn connect(
+        harness: &Harness,
+        executor_id: String,
+        wire: Arc<Wire>,
+        client: ClientHandle,
+        run: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<Self> {
+        let mut running = AbortOnDropHandle::new(tokio::spawn(run));
         tokio::select! {
             biased;
             connected = harness.wait_for(&executor_id) => {
@@ -41,7 +84,7 @@ impl Agent {
                 return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
             }
         }
-        Ok(Self { executor_id, client: handle, wire, running })
+        Ok(Self { executor_id, client, successor: None, wire, running })
     }
 
     pub(super) fn executor_id(&self) -> &str {
@@ -49,7 +92,10 @@ impl Agent {
     }
 
     pub(super) fn client(&self) -> &ClientHandle {
-        &self.client
+        match &self.successor {
+            Some((point, successor)) if point.is_reached() => successor,
+            _ => &self.client,
+        }
     }
 
     pub(super) fn capability(&self) -> AgentCapability {

@@ -29,6 +29,7 @@
 //! ```
 
 mod agent;
+mod kill_point;
 mod transcript;
 mod wire;
 
@@ -36,6 +37,7 @@ use std::time::Duration;
 
 use agent::Agent;
 use bma_executor_rpc::time::bounded;
+pub use kill_point::{KillPoint, at_every_kill_point};
 use tokio::time::{Instant, timeout_at};
 pub use transcript::Transcript;
 
@@ -49,6 +51,12 @@ use crate::protocol::types::{
 use crate::{Error, ErrorKind, Result, text_content};
 
 const FIRST_EXECUTOR: &str = "agent-under-test";
+
+fn capability() -> AgentCapability {
+    AgentCapability::new(true)
+        .with_interaction_kinds(vec![InteractionKind::Permission, InteractionKind::Question])
+        .with_custom_tools(true)
+}
 
 /// One session with an agent under test. Dropping it stops both ends.
 ///
@@ -76,10 +84,24 @@ impl TestSession {
     /// # Errors
     /// If the agent does not connect.
     pub async fn start(agent: impl AgentHandler) -> Result<Self> {
-        let capability = AgentCapability::new(true)
-            .with_interaction_kinds(vec![InteractionKind::Permission, InteractionKind::Question])
-            .with_custom_tools(true);
-        Self::start_with(|client| client.serve_agent(agent, capability)).await
+        Self::start_with(|client| client.serve_agent(agent, capability())).await
+    }
+
+    /// As [`Self::start`], with `turn_resume` declared too. At `point` the agent is killed, and a new one
+    /// from `make_agent` is started in its place. [`at_every_kill_point`] tries all points.
+    ///
+    /// # Errors
+    /// If the agent does not connect.
+    pub async fn start_to_be_killed<A: AgentHandler>(
+        point: KillPoint,
+        make_agent: impl Fn() -> A,
+    ) -> Result<Self> {
+        let harness = Harness::new(MemoryStore::new());
+        let set_up =
+            |client: Client| client.serve_agent(make_agent(), capability().with_turn_resume(true));
+        let agent =
+            Agent::start_to_be_killed(&harness, FIRST_EXECUTOR.to_owned(), point, set_up).await?;
+        Ok(Self::of(harness, agent))
     }
 
     /// Runs a client as `set_up` makes it, for a capability or settings of your own.
@@ -89,23 +111,19 @@ impl TestSession {
     pub async fn start_with(set_up: impl FnOnce(Client) -> Client) -> Result<Self> {
         let harness = Harness::new(MemoryStore::new());
         let agent = Agent::start(&harness, FIRST_EXECUTOR.to_owned(), set_up).await?;
+        Ok(Self::of(harness, agent))
+    }
+
+    fn of(harness: Harness, agent: Agent) -> Self {
         let session = harness.executor(agent.executor_id()).session("test-session");
         let updates = session.subscribe(0);
         let seen = Transcript::default();
         let left = Vec::new();
-        Ok(Self {
-            harness,
-            session,
-            updates,
-            agent,
-            left,
-            seen,
-            patience: Duration::from_secs(120),
-        })
+        Self { harness, session, updates, agent, left, seen, patience: Duration::from_secs(120) }
     }
 
     /// Stops the agent as a crash would, and serves `agent` in its place, with the same capability
-    /// and default settings. A turn that was running ends as failed.
+    /// and default settings. A turn that was running ends as failed, unless it is resumable.
     ///
     /// # Errors
     /// If the agent does not connect.
@@ -272,7 +290,7 @@ impl TestSession {
     }
 
     /// Cuts the link, losing what is on it, and keeps it down for `outage`. After a minute the
-    /// lease runs out, and the running turn fails.
+    /// lease runs out, and the running turn fails unless it is resumable.
     pub async fn cut_link(&mut self, outage: Duration) {
         self.agent.cut_link(&self.harness, bounded(outage)).await;
     }

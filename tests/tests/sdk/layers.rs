@@ -30,6 +30,7 @@ const STACKS: [&[&str]; 3] = [
         "harness",
         "harness::host",
         "harness::serve",
+        "harness::resumer",
         "harness::platform",
         "harness::pool",
         "harness::stats",

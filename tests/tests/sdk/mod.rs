@@ -16,6 +16,8 @@ mod leases;
 mod links;
 mod pool;
 mod restarts;
+mod resume;
+mod resume_on_the_harness;
 mod sessions;
 mod stores;
 mod stress;
@@ -26,6 +28,7 @@ mod transports;
 mod truth;
 mod turns;
 mod versions;
+mod working_log;
 
 use std::time::Duration;
 

@@ -78,7 +78,7 @@ async fn parallel_tool_calls_each_get_their_own_answer() -> Result<()> {
     let expected = [
         Ok(format!("{} ran once", allowed.tool_name.unwrap())),
         Err("too risky".to_owned()),
-        Err("The call was interrupted, and its outcome is unknown.".to_owned()),
+        Err("The call was interrupted, and its outcome is unknown (outcome_unknown).".to_owned()),
     ];
     assert_eq!(test.end_of_turn().await?.tool_results(), expected);
     Ok(())
@@ -124,7 +124,7 @@ async fn a_custom_tool_is_answered_once_or_given_up() -> Result<()> {
     assert_eq!(turn.messages()[1], "sunny");
     assert_eq!(
         turn.tool_results(),
-        [Err("The call was interrupted, and its outcome is unknown.".to_owned())]
+        [Err("The call was interrupted, and its outcome is unknown (outcome_unknown).".to_owned())]
     );
     let late = test.session().finish_custom_tool(&turn.messages()[0], Ok(Vec::new())).await;
     assert_eq!(late.unwrap_err().kind(), ErrorKind::Stale);

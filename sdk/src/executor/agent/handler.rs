@@ -220,18 +220,24 @@ impl<A: AgentHandler> Adapter<A> {
 
     /// Runs the handler, and again for each input that it has left unread.
     async fn run(self: Arc<Self>, first: Turn, session_ref: String) -> Result<(), AgentError> {
-        self.handler.run_turn(first.clone()).await?;
+        let mut is_first_here = first.is_opening_input_answered();
+        if !is_first_here {
+            self.handler.run_turn(first.clone()).await?;
+            first.finish_run();
+        }
         while first.stop_cause().is_none()
             && first.has_lease()
             && let Some(input) = first.inputs().peek_or_close()
         {
-            let turn = first.for_input(&input, &session_ref);
-            if turn.has_spent_its_state() {
+            let turn = first.for_input(&input, &session_ref, is_first_here);
+            if turn.has_spent_its_state() || is_first_here {
                 let open = self.clone().open_turn(turn.clone());
                 run_hook(Box::pin(async { Ok(open.await.map(drop)) })).await??;
             }
             if turn.stop_cause().is_none() && turn.inputs().take(&input) {
-                self.handler.run_turn(turn).await?;
+                self.handler.run_turn(turn.clone()).await?;
+                turn.finish_run();
+                is_first_here = false;
             }
         }
         Ok(())

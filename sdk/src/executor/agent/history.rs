@@ -12,6 +12,7 @@ use super::link::TurnLink;
 use crate::executor::core::history::{HistoryItem, MAX_HISTORY_BYTES, Mender, Payload};
 use crate::executor::runtime::emitting::flush_earlier_turns;
 use crate::executor::runtime::live_turn::turn_over;
+use crate::executor::runtime::recording::Recording;
 use crate::protocol::methods::SessionHistory;
 use crate::protocol::types::{
     JsonRpcErrorCode as Code, SessionHistoryEventType as Kind, SessionHistoryParams,
@@ -30,6 +31,26 @@ pub struct HistoryPages {
     /// How many events of the turn's own recording follow.
     recorded: Option<usize>,
     mender: Mender,
+}
+
+fn recorded_events(
+    recorded: impl IntoIterator<Item = (String, String)>,
+) -> impl Iterator<Item = Event> {
+    recorded.into_iter().filter_map(|(id, json)| {
+        let event: Value = serde_json::from_str(&json).ok()?;
+        Some((id, event["type"].as_str()?.into(), Payload::deserialize(event).ok()?))
+    })
+}
+
+/// What a turn's recording has after the item at `run_start`, mended as a history is.
+pub(super) fn after_run_start(recording: &Recording, run_start: usize) -> Result<Vec<HistoryItem>> {
+    let mut mender = Mender::default();
+    let recorded = recording.first(recording.count())?.into_iter().skip(run_start + 1);
+    for (id, kind, payload) in recorded_events(recorded) {
+        mender.add(id, kind, payload);
+    }
+    mender.finish();
+    Ok(mender.take_items())
 }
 
 fn malformed(what: &str) -> Error {
@@ -106,10 +127,7 @@ impl HistoryPages {
             events.push((event.id, event.type_, payload));
         }
         if let Some(count) = self.recorded.filter(|_| next.is_none()) {
-            events.extend(turn.recording().first(count)?.into_iter().filter_map(|(id, json)| {
-                let event: Value = serde_json::from_str(&json).ok()?;
-                Some((id, event["type"].as_str()?.into(), Payload::deserialize(event).ok()?))
-            }));
+            events.extend(recorded_events(turn.recording().first(count)?));
         }
         Ok((events, next))
     }

@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::link::TurnLink;
 #[cfg(doc)]
 use crate::executor::Turn;
+use crate::executor::core::turn_record::Step;
 use crate::protocol::methods::InteractionRequest;
 use crate::protocol::types::{
     InteractionCancelReason, InteractionKind, InteractionOutcome, InteractionQuestion,
@@ -79,11 +80,16 @@ impl Interaction {
         let turn = link.turn();
         params.session_id = turn.session_id().to_string();
         params.turn_id = turn.turn_id().to_string();
-        let wait = expires_in.or_else(|| time_until(params.expires_at.as_deref()?));
         params.expires_at = expires_in.map(timestamp_in).or(params.expires_at);
-
+        let is_recorded = adopt_recorded(link, &mut params)?;
+        let wait = expires_in
+            .filter(|_| !is_recorded)
+            .or_else(|| time_until(params.expires_at.as_deref()?));
         let id = &params.interaction_id;
         let mut answer = link.waits(|waits| waits.await_interaction(id))??;
+        if !is_recorded {
+            turn.record(|| Step::Asked(params.clone()));
+        }
         let _open = WithdrawOnDrop { link, id };
         let answer = tokio::select! {
             biased;
@@ -106,8 +112,28 @@ impl From<InteractionRequestParams> for Interaction {
     }
 }
 
+/// Puts the request that an interrupted run made in place of this one, if it asked the same. Says
+/// whether it did.
+fn adopt_recorded(link: &TurnLink, params: &mut InteractionRequestParams) -> Result<bool> {
+    let turn = link.turn();
+    let given_id = params.interaction_id.clone();
+    let recorded = turn.replay(|replay| replay.match_question(params)).flatten();
+    let is_recorded = recorded.is_some();
+    if let Some(recorded) = recorded {
+        *params = recorded;
+    } else if turn.replay(|replay| replay.has_question_id(&given_id)) == Some(true) {
+        // The answer to that id is an answer to something else.
+        params.interaction_id = new_id("int");
+    }
+    if params.interaction_id != given_id {
+        link.waits(|waits| waits.note_recorded_id(&given_id, &params.interaction_id))?;
+    }
+    Ok(is_recorded)
+}
+
 async fn send(link: &TurnLink, params: &InteractionRequestParams) -> Result<()> {
     link.flush().await?;
+    link.turn().flush_record().await?;
     let call = |peer: &Peer| {
         let sent = link.waits(|waits| {
             waits.send_interaction(&params.interaction_id, || {

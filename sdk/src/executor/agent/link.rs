@@ -5,12 +5,14 @@ use std::sync::Arc;
 use bma_executor_rpc::{Result, debug_as};
 
 use crate::executor::core::outbox::NewEvent;
+use crate::executor::core::replay::Match;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::emitting;
 use crate::executor::runtime::live_turn::LiveTurn;
 use crate::executor::runtime::turn_waits::TurnWaits;
 use crate::protocol::types::{
-    EventDeltaType, InteractionCancelReason, InteractionOutcome, SessionEventDeltaParams,
+    AgentEvent, EventDeltaType, InteractionCancelReason, InteractionOutcome,
+    SessionEventDeltaParams,
 };
 
 /// A longer delta is dropped, since it could overrun the harness's frame limit.
@@ -80,12 +82,18 @@ impl TurnLink {
         emitting::emit_now(self.client.table(), &self.turn, event);
     }
 
+    /// What an interrupted run has emitted in place of this event, if anything.
+    pub(super) fn recorded_like(&self, event: &AgentEvent) -> Option<Match> {
+        self.turn.replay(|replay| replay.match_event(event))?
+    }
+
     pub(super) async fn flush(&self) -> Result<()> {
         emitting::flush(self.client.table(), &self.turn).await
     }
 
     pub(super) fn delta(&self, event_id: &str, kind: EventDeltaType, index: u32, text: &str) {
-        if text.len() <= MAX_DELTA_BYTES {
+        let is_catching_up = self.turn.replay(|replay| replay.is_catching_up()) == Some(true);
+        if text.len() <= MAX_DELTA_BYTES && !is_catching_up {
             let delta = SessionEventDeltaParams::new(
                 event_id,
                 kind,

@@ -8,7 +8,7 @@ use bma_executor_rpc::ids::new_id;
 
 use super::link::TurnLink;
 use crate::executor::core::outbox::NewEvent;
-use crate::protocol::types::{AgentMessageEvent, AgentThinkingEvent, EventDeltaType};
+use crate::protocol::types::{AgentEvent, AgentMessageEvent, AgentThinkingEvent, EventDeltaType};
 
 /// The id of an event that is yet to be emitted. No two are alike, across restarts too.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -92,13 +92,14 @@ impl MessageStream {
             return None;
         }
         let content = text_content(std::mem::take(&mut self.text));
-        let id = self.id.to_string();
-        Some(match self.kind {
-            EventDeltaType::AgentThinking => {
-                NewEvent::new(id, &AgentThinkingEvent::new().with_content(content))
-            }
-            _ => NewEvent::new(id, &AgentMessageEvent::new(content)),
-        })
+        let event: AgentEvent = match self.kind {
+            EventDeltaType::AgentThinking => AgentThinkingEvent::new().with_content(content).into(),
+            _ => AgentMessageEvent::new(content).into(),
+        };
+        self.link
+            .recorded_like(&event)
+            .is_none()
+            .then(|| NewEvent::new(self.id.to_string(), &event))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What an agent's author touches.
 
+mod guard;
 pub(super) mod handler;
 pub(super) mod history;
 pub(super) mod inputs;

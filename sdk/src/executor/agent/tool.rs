@@ -1,23 +1,30 @@
 //! Tool calls that the agent runs itself, and those that the application runs for it.
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bma_executor_rpc::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
 use bma_executor_rpc::ids::{hex, new_id};
-use bma_executor_rpc::{ErrorKind, Result, check_params};
+use bma_executor_rpc::{Error, ErrorKind, Result, check_params};
+use serde_json::{Map, Value};
 use tokio::sync::oneshot;
 
+use super::guard::{self, GuardedCall};
 use super::interaction::Interaction;
 use super::link::TurnLink;
 #[cfg(doc)]
 use crate::executor::Turn;
+use crate::executor::core::history::PastToolResult;
 use crate::executor::core::outbox::NewEvent;
+use crate::executor::core::replay::{Effect, RecordedCall};
+use crate::executor::core::turn_record::result_id;
 use crate::executor::runtime::live_turn::turn_over;
 use crate::protocol::capability::Capability;
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
-    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentToolResultEvent, AgentToolUseEvent,
-    ContentBlock, InteractionOutcome, InteractionResponseParams, InteractionScope,
+    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentToolResultEvent,
+    AgentToolUseEvent, ContentBlock, EvaluatedPermissionType, InteractionOutcome,
+    InteractionResponseParams, InteractionScope,
 };
 
 /// Makes sure that a tool call in the log is followed by its result.
@@ -27,7 +34,7 @@ struct OwedResult {
     tool_use_id: String,
     unannounced: Option<NewEvent>,
     is_settled: bool,
-    /// Whether it was asked for, and has not been allowed.
+    /// Whether it was asked for, by the user or by the guard, and has not been allowed.
     lacks_approval: AtomicBool,
 }
 
@@ -44,6 +51,17 @@ impl OwedResult {
         }
     }
 
+    /// For a call that is in the log already.
+    fn recorded(link: &TurnLink, call: &RecordedCall, lacks_approval: bool) -> Self {
+        Self {
+            link: link.clone(),
+            tool_use_id: call.id.clone(),
+            unannounced: None,
+            is_settled: call.result.is_some(),
+            lacks_approval: lacks_approval.into(),
+        }
+    }
+
     async fn announce(&mut self) -> Result<()> {
         self.link.emit(&mut self.unannounced).await.inspect_err(|_| self.is_settled = true)
     }
@@ -57,9 +75,13 @@ impl OwedResult {
     }
 
     async fn settle(&mut self, result: AgentToolResultEvent) -> Result<()> {
+        if self.is_settled {
+            return Ok(());
+        }
         check_params(result.validate())?;
         self.is_settled = true;
-        let emitted = self.link.emit_surely(NewEvent::new(new_id("evt"), &result)).await;
+        let emitted =
+            self.link.emit_surely(NewEvent::new(result_id(&self.tool_use_id), &result)).await;
         // A result that was refused leaves the call open, so the drop closes it as failed.
         emitted.inspect_err(|error| self.is_settled = error.kind() != ErrorKind::TooLarge)
     }
@@ -69,7 +91,7 @@ impl Drop for OwedResult {
     fn drop(&mut self) {
         if !self.is_settled && self.unannounced.is_none() {
             let why = if *self.lacks_approval.get_mut() { NEVER_RAN } else { OUTCOME_UNKNOWN };
-            self.link.emit_now(NewEvent::new(new_id("evt"), &self.failure(why)));
+            self.link.emit_now(NewEvent::new(result_id(&self.tool_use_id), &self.failure(why)));
         }
     }
 }
@@ -81,13 +103,59 @@ pub struct ToolCall {
     result: OwedResult,
     event: AgentToolUseEvent,
     times_asked: AtomicU32,
+    is_repeatable: bool,
+    /// If an interrupted run had made it.
+    recorded: Option<RecordedCall>,
 }
 
 impl ToolCall {
     pub(super) async fn announce(link: &TurnLink, event: AgentToolUseEvent) -> Result<Self> {
         check_params(event.validate())?;
+        if link.turn().resumed().is_some()
+            && let Some(call) =
+                link.recorded_like(&event.clone().into()).and_then(|found| found.call)
+        {
+            return Ok(Self::recorded(link, event, call));
+        }
         let mut result = OwedResult::new(link, &event);
-        result.announce().await.map(|()| Self { result, event, times_asked: AtomicU32::new(0) })
+        result.announce().await?;
+        Ok(Self {
+            result,
+            event,
+            times_asked: AtomicU32::new(0),
+            is_repeatable: false,
+            recorded: None,
+        })
+    }
+
+    fn recorded(link: &TurnLink, event: AgentToolUseEvent, call: RecordedCall) -> Self {
+        let lacks_approval =
+            must_ask(&event) && !call.is_allowed && call.effect == Effect::NotBegun;
+        Self {
+            result: OwedResult::recorded(link, &call, lacks_approval),
+            event,
+            times_asked: AtomicU32::new(0),
+            is_repeatable: call.effect == Effect::Repeatable,
+            recorded: Some(call),
+        }
+    }
+
+    /// The tool's name.
+    #[must_use]
+    pub fn name(&self) -> &str {
+        &self.event.name
+    }
+
+    /// The tool's input.
+    #[must_use]
+    pub fn input(&self) -> &Map<String, Value> {
+        &self.event.input
+    }
+
+    /// Whether it was made with the permission `ask`.
+    #[must_use]
+    pub fn must_ask(&self) -> bool {
+        must_ask(&self.event)
     }
 
     /// Its `tool_use_id`.
@@ -96,7 +164,8 @@ impl ToolCall {
         &self.result.tool_use_id
     }
 
-    /// Asks the user to allow the call, this once or for the session. Each call asks anew.
+    /// Asks the user to allow the call, this once or for the session. Each call asks anew. In a resumed
+    /// turn it waits for the same card as before, or gives the answer that came.
     ///
     /// # Errors
     /// Those of [`Turn::request_interaction`], whose cancel safety this shares.
@@ -131,6 +200,56 @@ impl ToolCall {
         Ok(approval)
     }
 
+    /// Says that running its effect twice does no harm, as with a read. A resumed turn then runs it
+    /// again if it was interrupted.
+    pub fn repeatable(mut self) -> Self {
+        self.is_repeatable = true;
+        self
+    }
+
+    /// Runs the tool's effect, at most once whatever is killed, and emits and gives its result. An `Err`
+    /// of the effect is a failed result, and no error of this call.
+    ///
+    /// The effect begins only after the harness has stored the call, and has said that the turn is still
+    /// open. In a resumable turn the harness also stores that it began, and the result before this
+    /// returns. Once that turn is resumed, this gives the stored result and runs nothing. If there is
+    /// none, since the effect was interrupted, the result is a failed one that says `outcome_unknown`.
+    ///
+    /// # Errors
+    /// The effect has not run after [`ErrorKind::TurnOver`] from the guard, or after
+    /// [`ErrorKind::Invalid`]: the call was asked for and not allowed, or it cannot be known whether the
+    /// effect has run before. Also those of [`Self::finish`], after it has run.
+    ///
+    /// # Cancel safety
+    /// A dropped call drops the effect, and emits a failed result which says whether that had begun.
+    pub async fn run<E: Display>(
+        mut self,
+        effect: impl Future<Output = Result<Vec<ContentBlock>, E>>,
+    ) -> Result<PastToolResult> {
+        if let Some(result) = self.recorded.as_mut().and_then(|call| call.result.take()) {
+            return Ok(result);
+        }
+        if *self.result.lacks_approval.get_mut() {
+            return Err(Error::new(ErrorKind::Invalid, "the user has not allowed the call"));
+        }
+        let has_begun = self.recorded.as_ref().is_some_and(|call| call.effect != Effect::NotBegun);
+        *self.result.lacks_approval.get_mut() = !has_begun;
+        let call = GuardedCall {
+            id: self.id(),
+            is_repeatable: self.is_repeatable,
+            is_recorded: self.recorded.is_some(),
+        };
+        let _permit = guard::permit(&self.result.link, call).await?;
+        *self.result.lacks_approval.get_mut() = false;
+        let event = match effect.await {
+            Ok(content) => self.result.event().with_content(content).with_is_error(false),
+            Err(error) => self.result.failure(error.to_string()),
+        };
+        let result = PastToolResult::of_event(&event);
+        self.result.settle(event).await?;
+        Ok(result)
+    }
+
     /// Emits the call's result.
     ///
     /// # Errors
@@ -150,6 +269,35 @@ impl ToolCall {
     pub async fn fail(mut self, reason: impl Into<String>) -> Result<()> {
         let result = self.result.failure(reason);
         self.result.settle(result).await
+    }
+}
+
+fn must_ask(call: &AgentToolUseEvent) -> bool {
+    call.evaluated_permission
+        .as_ref()
+        .is_some_and(|permission| permission.type_ == EvaluatedPermissionType::Ask)
+}
+
+/// A call that an interrupted run left without a result, from [`Turn::take_open_calls`]. Dropping it
+/// emits a failed result.
+#[derive(Debug)]
+#[must_use]
+#[non_exhaustive]
+pub enum OpenCall {
+    /// One of the agent's tools. Its effect has not begun, or is [repeatable](ToolCall::repeatable).
+    Own(Box<ToolCall>),
+    /// One that the application runs.
+    Custom(CustomToolCall),
+}
+
+impl OpenCall {
+    pub(super) fn of(link: &TurnLink, call: RecordedCall) -> Option<Self> {
+        match call.event.clone() {
+            AgentEvent::AgentToolUse(event) => {
+                Some(Self::Own(ToolCall::recorded(link, event, call).into()))
+            }
+            _ => CustomToolCall::recorded(link, &call).ok().map(Self::Custom),
+        }
     }
 }
 
@@ -208,10 +356,21 @@ impl CustomToolCall {
             return Err(Refusal::undeclared(needed).into());
         }
         check_params(event.validate())?;
+        if link.turn().resumed().is_some()
+            && let Some(call) =
+                link.recorded_like(&event.clone().into()).and_then(|found| found.call)
+        {
+            return Self::recorded(link, &call);
+        }
         let result = OwedResult::new(link, &event);
         let answer = link.waits(|waits| waits.await_custom_tool(&result.tool_use_id))??;
         let mut call = Self { answer, result };
         call.result.announce().await.map(|()| call)
+    }
+
+    fn recorded(link: &TurnLink, call: &RecordedCall) -> Result<Self> {
+        let answer = link.waits(|waits| waits.await_custom_tool(&call.id))??;
+        Ok(Self { result: OwedResult::recorded(link, call, false), answer })
     }
 
     /// Its `tool_use_id`.

@@ -9,17 +9,18 @@ use bma_executor_rpc::sync::lock;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params, debug_as};
 use serde_json::{Map, Value};
 
-use super::history::HistoryPages;
+use super::history::{HistoryPages, after_run_start};
 use super::inputs::Inputs;
 use super::interaction::Interaction;
 use super::link::TurnLink;
 use super::message::{EventId, MessageStream};
 use super::model_credentials::{Cache, ModelCredentials};
-use super::tool::{CustomToolCall, ToolCall};
+use super::tool::{CustomToolCall, OpenCall, ToolCall};
 use crate::executor::core::history::HistoryItem;
 use crate::executor::core::outbox::NewEvent;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
+use crate::executor::runtime::turn_waits::TurnWaits;
 use crate::protocol::methods::ToolsTokenRefresh;
 use crate::protocol::types::{
     AgentCustomToolUseEvent, AgentEvent, AgentInputBlock, AgentMessageEvent, AgentToolUseEvent,
@@ -42,6 +43,8 @@ struct Run {
     params: TurnStartParams,
     /// For a later run, how many events the turn had recorded before it.
     recorded_before: Option<usize>,
+    /// Whether it is the first since the turn was opened here.
+    is_first_here: bool,
 }
 
 /// What the runs of one turn share.
@@ -49,7 +52,7 @@ struct Shared {
     link: TurnLink,
     state: Mutex<Option<Box<dyn Any + Send>>>,
     has_spent_its_state: AtomicBool,
-    is_resumed: AtomicBool,
+    continues_conversation: AtomicBool,
     /// The history, if it was read to accept the turn.
     past: Mutex<Option<Vec<HistoryItem>>>,
     credentials: tokio::sync::Mutex<Option<Box<Cache>>>,
@@ -63,27 +66,49 @@ impl Turn {
             link,
             state: Default::default(),
             has_spent_its_state: Default::default(),
-            is_resumed: Default::default(),
+            continues_conversation: Default::default(),
             past: Default::default(),
             credentials,
         };
-        Self { shared: shared.into(), run: Run { params, recorded_before: None }.into() }
+        Self {
+            shared: shared.into(),
+            run: Run { params, recorded_before: None, is_first_here: true }.into(),
+        }
     }
 
     /// The same turn, for a run that answers `input` in the conversation named `session_ref`.
-    pub(super) fn for_input(&self, input: &TurnInputParams, session_ref: &str) -> Self {
+    pub(super) fn for_input(
+        &self,
+        input: &TurnInputParams,
+        session_ref: &str,
+        is_first_here: bool,
+    ) -> Self {
         let mut params = self.params().clone().with_executor_session_ref(session_ref);
         params.input = input.input.clone();
         params.input_id = input.input_id.clone();
-        let recorded_before = Some(self.live().recording().count());
-        Self { shared: self.shared.clone(), run: Run { params, recorded_before }.into() }
+        let interrupted_at =
+            self.live().resumed().and_then(|resumed| resumed.run_start).filter(|_| is_first_here);
+        let recorded_before =
+            Some(interrupted_at.unwrap_or_else(|| self.live().recording().count()));
+        Self {
+            shared: self.shared.clone(),
+            run: Run { params, recorded_before, is_first_here }.into(),
+        }
     }
 
     /// Keeps the promise of `history_rebuild`: no turn is accepted without the past that it lacks.
     pub(super) async fn settle_context(&self, result: &mut TurnStartResult) -> Result<()> {
-        self.shared.is_resumed.store(result.resumed, Ordering::Relaxed);
+        let rebuilds = self.shared.link.client().uplink().rebuilds_history();
+        if self.live().resumed().is_some() {
+            // The turn was accepted long ago, so its history is read only if the agent asks.
+            if rebuilds && !result.resumed {
+                result.context_rebuilt.get_or_insert(true);
+            }
+            return Ok(());
+        }
+        self.shared.continues_conversation.store(result.resumed, Ordering::Relaxed);
         let is_settled = result.resumed || result.context_rebuilt.is_some();
-        if !is_settled && self.shared.link.client().uplink().rebuilds_history() {
+        if !is_settled && rebuilds {
             let past = HistoryPages::new(&self.shared.link, None).collect().await?;
             result.context_rebuilt = past.as_ref().is_none_or(|it| !it.is_empty()).then_some(true);
             *lock(&self.shared.past) = past;
@@ -97,6 +122,20 @@ impl Turn {
 
     pub(super) fn has_spent_its_state(&self) -> bool {
         self.shared.has_spent_its_state.swap(false, Ordering::Relaxed)
+    }
+
+    /// Whether an interrupted turn had finished the run for its opening input.
+    pub(super) fn is_opening_input_answered(&self) -> bool {
+        self.live().resumed().is_some_and(|resumed| !resumed.is_first_run)
+    }
+
+    /// After `run_turn` has returned `Ok`.
+    pub(super) fn finish_run(&self) {
+        if self.live().steps().is_some() {
+            drop(self.take_open_calls());
+            self.live().end_replay();
+            let _ = self.shared.link.waits(TurnWaits::finish_run);
+        }
     }
 
     pub(super) fn has_lease(&self) -> bool {
@@ -163,7 +202,7 @@ impl Turn {
     /// for the session is missing or out of date, and [`Self::history`] has the whole.
     #[must_use]
     pub fn is_continuation(&self) -> bool {
-        self.run.recorded_before.is_some() || self.shared.is_resumed.load(Ordering::Relaxed)
+        !self.run.is_first_here || self.shared.continues_conversation.load(Ordering::Relaxed)
     }
 
     /// The conversation before this run, oldest first, ready for a model. It is empty if the harness
@@ -193,6 +232,53 @@ impl Turn {
         HistoryPages::new(&self.shared.link, self.run.recorded_before)
     }
 
+    /// Whether this run takes up one that was interrupted, which needs `turn_resume` declared.
+    ///
+    /// An agent that does the same each time need not ask. It starts over, and each event, call and
+    /// question that the interrupted run had is answered from the record, and not made again. Any other,
+    /// such as a model loop, [settles its open calls](Self::take_open_calls), reads its
+    /// [progress](Self::progress), and goes on from there.
+    #[must_use]
+    pub fn is_resumed(&self) -> bool {
+        self.resumed_run_start().is_some()
+    }
+
+    fn resumed_run_start(&self) -> Option<usize> {
+        self.live().resumed()?.run_start.filter(|_| self.run.is_first_here)
+    }
+
+    /// The calls that the interrupted run left without a result, oldest first, and each once. One whose
+    /// effect had begun is not among them unless it is repeatable: it has ended as `outcome_unknown`.
+    #[must_use]
+    pub fn take_open_calls(&self) -> Vec<OpenCall> {
+        let calls = self.live().replay(|replay| replay.take_open_calls()).unwrap_or_default();
+        calls.into_iter().filter_map(|call| OpenCall::of(&self.shared.link, call)).collect()
+    }
+
+    /// What a [resumed](Self::is_resumed) run has done so far, ready for a model: all that follows
+    /// [`Self::history`] and its own input. It is empty for any other run. Settle the open calls first, since one
+    /// that has no result is given a failed one here.
+    ///
+    /// From now on the agent is taken to know all this. So what it says or calls is new, even if the
+    /// interrupted run did the same, and the inputs in here do not come again.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] beyond 64 MiB, and [`ErrorKind::TurnOver`].
+    pub fn progress(&self) -> Result<Vec<HistoryItem>> {
+        let Some(run_start) = self.resumed_run_start() else { return Ok(Vec::new()) };
+        let items = after_run_start(self.live().recording(), run_start)?;
+        self.live().replay(|replay| replay.skip_what_is_finished());
+        self.shared.link.waits(TurnWaits::skip_restored_inputs)?;
+        Ok(items)
+    }
+
+    /// For a [resumed](Self::is_resumed) run, words for its model on what was interrupted.
+    #[must_use]
+    pub fn recovery_note(&self) -> Option<String> {
+        self.resumed_run_start()?;
+        self.live().replay(|replay| replay.recovery_note())
+    }
+
     /// The inputs that arrive while the turn runs.
     pub fn inputs(&self) -> Inputs {
         Inputs::of(&self.shared.link)
@@ -220,7 +306,8 @@ impl Turn {
     }
 
     /// Queues a durable event, and gives its id. From then on it is resent until it is acked.
-    /// This waits only while the outbox is full and, with an outbox file, for the disk.
+    /// This waits only while the outbox is full, with an outbox file for the disk, and in a resumable turn
+    /// until the harness has it in the working log.
     ///
     /// # Errors
     /// [`ErrorKind::TooLarge`], [`ErrorKind::TurnOver`], [`ErrorKind::Discarded`] once the harness
@@ -263,6 +350,9 @@ impl Turn {
             ));
         }
         check_params(event.validate())?;
+        if let Some(recorded) = self.shared.link.recorded_like(&event) {
+            return Ok(recorded.id);
+        }
         self.shared.link.emit(&mut Some(NewEvent::new(id.clone(), &event))).await?;
         Ok(id)
     }

@@ -137,6 +137,7 @@ impl<H: Host> Connector<H> {
         previous: Option<&ExecutorRegisterResult>,
     ) -> Result<ExecutorRegisterResult> {
         let declared = self.uplink.capabilities(Clone::clone);
+        let list_version = self.uplink.list_version();
         let sessions = self.host.active_sessions();
         let environment_id = self.tokens.environment_id();
         let info = self.info.clone();
@@ -167,6 +168,9 @@ impl<H: Host> Connector<H> {
             registered.set_places(usize::try_from(in_flight - 1).unwrap_or(usize::MAX).max(1));
             uplink.go_online(registered.clone(), protocol, result.drain, &declared);
             host.set_peer(has_turns.then_some(registered));
+            if uplink.list_version() != list_version {
+                uplink.register_anew();
+            }
         };
         peer.call_then::<ExecutorRegister, _>(&params, Lane::Urgent, go_online).await
     }

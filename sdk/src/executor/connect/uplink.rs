@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bma_executor_rpc::sync::{lock, until};
 use bma_executor_rpc::time::Backoff;
-use bma_executor_rpc::{Error, ErrorKind, Peer, Result};
+use bma_executor_rpc::{Error, ErrorKind, Peer, Result, close};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -56,6 +56,7 @@ struct State {
     /// At the harness's word, which is good for that connection.
     is_drained: bool,
     is_dismissed: bool,
+    list_version: u64,
     life: Life,
 }
 
@@ -201,6 +202,27 @@ impl Uplink {
     /// By wire name, since revision 1.25.0 lacks the member.
     pub(crate) fn rebuilds_history(&self) -> bool {
         self.capabilities(|all| all.agent.as_ref()?.member("history_rebuild")) == Some(true.into())
+    }
+
+    pub(crate) fn resumes_turns(&self) -> bool {
+        self.capabilities(|all| all.agent.as_ref()?.turn_resume) == Some(true)
+    }
+
+    /// Ends the connection, and any that is registering, since the sessions that it listed are out of date.
+    pub(crate) fn register_anew(&self) {
+        lock(&self.state).list_version += 1;
+        if let Some(peer) = self.peer() {
+            peer.close(close::GOING_AWAY, "a turn was handed over");
+        }
+    }
+
+    /// Rises with each [`Self::register_anew`].
+    pub(crate) fn list_version(&self) -> u64 {
+        lock(&self.state).list_version
+    }
+
+    pub(crate) async fn until_shutting_down(&self) {
+        until(&self.on_change, || self.is_shutting_down()).await;
     }
 
     pub(crate) fn set_downloads(&self, downloads: Downloads) {

@@ -25,8 +25,8 @@ pub(crate) struct Circumstances {
     pub(crate) is_draining: bool,
     pub(crate) is_shutting_down: bool,
     pub(crate) max_turns: Option<i64>,
-    /// Whether the running turn's idle event is queued already, in place of a rejected one.
-    pub(crate) is_turn_rejected: bool,
+    /// Whether the running turn is over but for its work, since it was handed over or an event of it rejected.
+    pub(crate) is_turn_unwinding: bool,
 }
 
 #[derive(Debug)]
@@ -52,6 +52,12 @@ pub(crate) fn judge<A>(
     }
     let objection = match request {
         Request::Start { .. } => objection_to_a_turn(session, budget, now),
+        // Its turn was handed over, and takes the input wherever it goes on.
+        Request::Input { .. }
+            if now.is_shutting_down && session.is_some_and(Session::is_unlisted) =>
+        {
+            Some(shutting_down())
+        }
         Request::Input { turn_id, .. } => match session.filter(|session| session.is_open()) {
             None => Some(Error::refused(Code::SESSION_NOT_ACTIVE, "no such session")),
             Some(session) if !session.is_running(turn_id) => Some(takes_no_input()),
@@ -78,7 +84,7 @@ fn must_wait<A>(session: &Session<A>, now: &Circumstances) -> bool {
         (Phase::Opening | Phase::Ending, _) | (Phase::Idle, Some(Closing::Unasked)) => true,
         (Phase::Idle, Some(Closing::Asked)) => !session.is_open(),
         (Phase::Idle, None) => false,
-        (Phase::Running(_), _) => now.is_turn_rejected,
+        (Phase::Running(_), _) => now.is_turn_unwinding,
     }
 }
 
@@ -93,7 +99,7 @@ fn objection_to_a_turn<A>(
     } else if session.is_some_and(|session| *session.phase() != Phase::Idle) {
         Some(Error::refused(Code::CONFLICT, "another turn is running"))
     } else if now.is_shutting_down {
-        Some(Error::busy("the executor is shutting down").with_reason(reasons::SHUTTING_DOWN))
+        Some(shutting_down())
     } else if now.max_turns.is_some_and(|max| max > 0 && usage.running_turns as i64 >= max) {
         Some(Error::busy("as many turns are running as max_sessions allows"))
     } else if now.is_draining && !session.is_some_and(Session::is_open) {
@@ -107,6 +113,10 @@ fn objection_to_a_turn<A>(
     }
 }
 
+fn shutting_down() -> Error {
+    Error::busy("the executor is shutting down").with_reason(reasons::SHUTTING_DOWN)
+}
+
 pub(crate) fn takes_no_input() -> Error {
     Error::refused(Code::CONFLICT, "that turn takes no more input")
         .with_reason(reasons::INPUT_NOT_TAKEN)
@@ -115,6 +125,7 @@ pub(crate) fn takes_no_input() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::executor::core::session::Keeping;
 
     fn start(turn_id: &str, session: Option<&Session<()>>, budget: &Budget) -> String {
         let one_at_a_time = Circumstances { max_turns: Some(1), ..Circumstances::default() };
@@ -128,7 +139,7 @@ mod tests {
     fn a_start_waits_for_a_hook_conflicts_with_a_turn_and_keeps_to_the_limit() {
         let mut budget = Budget::default();
         let mut session = Session::<()>::new("a".into(), 2);
-        session.accept_turn(&"t".into(), Box::default(), &mut budget);
+        session.accept_turn(&"t".into(), Box::default(), Keeping::Journal, &mut budget);
         for (phase, wanted) in [
             (Phase::Opening, ["Wait", "Wait", "-32009"]),
             (Phase::Running("t".into()), ["Repeat", "-32013", "-32009"]),
@@ -150,7 +161,7 @@ mod tests {
     fn a_start_waits_for_an_eviction_and_conflicts_with_a_close_that_was_asked_for() {
         let mut budget = Budget::default();
         let mut session = Session::<()>::new("a".into(), 2);
-        session.accept_turn(&"t".into(), Box::default(), &mut budget);
+        session.accept_turn(&"t".into(), Box::default(), Keeping::Journal, &mut budget);
         for (closing, wanted) in [(Closing::Unasked, "Wait"), (Closing::Asked, "-32013")] {
             session.set_closing(Some(closing));
             assert_eq!(start("u", Some(&session), &budget), wanted);

@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::protocol::types::{
-    AgentInputBlock, ContentBlock, ContentBlockType, SessionHistoryEventType as Kind,
+    AgentCustomToolResultParams, AgentInputBlock, AgentToolResultEvent, ContentBlock,
+    ContentBlockType, SessionHistoryEventType as Kind,
 };
 
 /// One step of the conversation before a turn.
@@ -55,7 +56,7 @@ pub struct PastToolCall {
     pub input: Map<String, Value>,
 }
 
-/// A tool's result in the history.
+/// A tool's result, in the history or from a call that has just run.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PastToolResult {
@@ -67,6 +68,26 @@ pub struct PastToolResult {
     pub content: Vec<ContentBlock>,
     /// Whether the call failed.
     pub is_error: bool,
+}
+
+impl PastToolResult {
+    pub(crate) fn of_event(result: &AgentToolResultEvent) -> Self {
+        Self {
+            call_id: result.tool_use_id.clone(),
+            event_type: Kind::AgentToolResult,
+            content: result.content.clone().unwrap_or_default(),
+            is_error: result.is_error == Some(true),
+        }
+    }
+
+    pub(crate) fn of_custom_tool(result: &AgentCustomToolResultParams) -> Self {
+        Self {
+            call_id: result.tool_use_id.clone(),
+            event_type: Kind::UserCustomToolResult,
+            content: result.content.clone(),
+            is_error: result.is_error == Some(true),
+        }
+    }
 }
 
 /// The members of all kinds of payload. Those of input and of content blocks overlap as needed.

@@ -6,5 +6,7 @@ pub(super) mod history;
 pub(super) mod journal;
 pub(super) mod lease;
 pub(super) mod outbox;
+pub(super) mod replay;
 pub(super) mod session;
 pub(super) mod sessions;
+pub(super) mod turn_record;

@@ -27,7 +27,7 @@ const HIGHEST_SEQUENCE: i64 = 1 << 53;
 const PROBING_SEQUENCE: i64 = i32::MAX as i64 >> 1;
 
 /// An event that is yet to be queued. It is serialised once, however often it is sent.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct NewEvent {
     pub(crate) id: String,
     pub(crate) body: Box<RawValue>,
@@ -213,6 +213,16 @@ impl Outbox {
         if self.highest_sent == 0 && !self.is_proven && self.is_settled() {
             *self = Self::restored(PROBING_SEQUENCE, false, VecDeque::new());
         }
+    }
+
+    /// Gives up all its events, and its numbering. Nothing may be pushed until it is settled, or a late
+    /// answer could be taken for the new event's.
+    pub(crate) fn discard_all(&mut self) -> VecDeque<Event> {
+        let empty = Self {
+            in_flight: self.in_flight,
+            ..Self::restored(PROBING_SEQUENCE, false, VecDeque::new())
+        };
+        std::mem::replace(self, empty).queue
     }
 
     pub(crate) fn head_sequence(&self) -> i64 {

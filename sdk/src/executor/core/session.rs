@@ -24,6 +24,16 @@ struct PastTurn {
     result: Box<RawValue>,
     /// Whether the harness refused its ending, as it does once the session has moved.
     owes_ending: bool,
+    keeping: Keeping,
+}
+
+/// Where a turn and its events last through a crash.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keeping {
+    /// In the outbox file, if there is one.
+    Journal,
+    /// In the working log, and never in the file. The number is that of the start which took it up.
+    WorkingLog { resume_number: Option<u64> },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,6 +79,10 @@ pub(crate) struct Session<A> {
     numbering_commit: u64,
     /// Deltas that wait for the ack of the event with that serial, and hold up those behind it.
     held_deltas: VecDeque<(i64, Delta)>,
+    /// While a turn is being recorded: the last event that the working log has. No later one is sent.
+    recorded_through: Option<i64>,
+    /// Whether it has dropped a turn, which the harness learns by missing it in a registration.
+    is_unlisted: bool,
 }
 
 impl<A: Default> Session<A> {
@@ -91,6 +105,7 @@ impl<A> Session<A> {
     }
 
     pub(crate) fn set_phase(&mut self, phase: Phase) {
+        self.is_unlisted &= phase != Phase::Opening;
         self.phase = phase;
     }
 
@@ -116,6 +131,10 @@ impl<A> Session<A> {
         self.phase != Phase::Idle || !self.outbox.is_settled()
     }
 
+    pub(crate) fn is_unlisted(&self) -> bool {
+        self.is_unlisted
+    }
+
     pub(crate) fn has_turns(&self) -> bool {
         !self.turns.is_empty()
     }
@@ -129,8 +148,13 @@ impl<A> Session<A> {
                 self.is_open = is_open;
             }
             Record::Turn { turn_id, result, is_running: owes_ending, .. } => {
-                let turn =
-                    PastTurn { key, id: turn_id.into(), result: result.to_owned(), owes_ending };
+                let turn = PastTurn {
+                    key,
+                    id: turn_id.into(),
+                    result: result.to_owned(),
+                    owes_ending,
+                    keeping: Keeping::Journal,
+                };
                 remember(&mut self.turns, turn, REMEMBERED_TURNS);
             }
             Record::Event { turn_id, event_id, event, is_substitute, .. } => {
@@ -190,10 +214,11 @@ impl<A> Session<A> {
         &mut self,
         id: &Arc<str>,
         result: Box<RawValue>,
+        keeping: Keeping,
         budget: &mut Budget,
     ) -> bool {
         let key = budget.journal().next_key();
-        let turn = PastTurn { key, id: id.clone(), result, owes_ending: false };
+        let turn = PastTurn { key, id: id.clone(), result, owes_ending: false, keeping };
         if let Some(forgotten) = remember(&mut self.turns, turn, REMEMBERED_TURNS) {
             budget.journal().set(forgotten.key, None);
         }
@@ -223,6 +248,38 @@ impl<A> Session<A> {
         for event in last {
             self.push(turn_id, NewEvent::new(new_id("evt"), event), budget);
         }
+    }
+
+    /// Holds back the events after this serial, or with `None` no longer any.
+    pub(crate) fn set_recorded_through(&mut self, serial: Option<i64>) {
+        self.recorded_through = serial;
+    }
+
+    /// Whether a start with this number is more than a repeat of the one that began the turn here.
+    pub(crate) fn is_new_resume(&self, turn_id: &str, number: u64) -> bool {
+        let same = Keeping::WorkingLog { resume_number: Some(number) };
+        !self.turns.iter().any(|turn| *turn.id == *turn_id && turn.keeping == same)
+    }
+
+    /// Forgets a turn that is to go on from its record, with its inputs and its unacked events. Says whether
+    /// it had the turn.
+    pub(crate) fn drop_turn(&mut self, turn_id: &str, budget: &mut Budget) -> bool {
+        let events = self.outbox.events();
+        if !events.is_empty() && events.iter().all(|event| **event.turn_id() == *turn_id) {
+            for event in self.outbox.discard_all() {
+                note_discarded(&event, budget);
+            }
+            self.drop_deltas(budget);
+        }
+        let Some(at) = self.turns.iter().position(|turn| *turn.id == *turn_id) else {
+            return false;
+        };
+        if let Some(turn) = self.turns.remove(at) {
+            budget.journal().set(turn.key, None);
+        }
+        self.inputs.clear();
+        self.is_unlisted = self.phase != Phase::Opening;
+        true
     }
 
     /// Ends this turn as failed, if its ending is owed.
@@ -295,7 +352,8 @@ impl<A> Session<A> {
     /// Gives the event's serial.
     pub(crate) fn push(&mut self, turn_id: &Arc<str>, event: NewEvent, budget: &mut Budget) -> i64 {
         let serial = budget.journal().next_key();
-        let commit = budget.journal().next_commit();
+        let commit =
+            if self.recorded_through.is_some() { 0 } else { budget.journal().next_commit() };
         let event = Event::new(serial, commit, turn_id.clone(), event);
         self.note_queued(&event, budget);
         self.outbox.push(event);
@@ -347,6 +405,7 @@ impl<A> Session<A> {
         let window = budget.limits().event_window;
         let journal = budget.journal();
         let last_serial = self.held_deltas.front().map_or(i64::MAX, |(after, _)| *after);
+        let last_serial = last_serial.min(self.recorded_through.unwrap_or(i64::MAX));
         let may_go = |event: &Event| {
             event.serial() <= last_serial
                 && journal.is_done(event.commit().max(self.numbering_commit))
@@ -379,6 +438,7 @@ impl<A> Session<A> {
             note_discarded(event, budget);
         }
         if let Some((turn_id, _)) = &effects.rejection {
+            self.recorded_through = None;
             for event in self.outbox.events().iter().take(2) {
                 self.note_queued(event, budget);
             }
@@ -406,7 +466,7 @@ impl<A> Session<A> {
 
     fn note_queued(&self, event: &Event, budget: &mut Budget) {
         budget.add_event(event.weight());
-        if budget.journal().has_file() {
+        if budget.journal().has_file() && self.recorded_through.is_none() {
             budget.journal().set(event.serial(), Some(event.record(&self.id)));
         }
     }
@@ -421,7 +481,8 @@ impl<A> Session<A> {
     }
 
     fn record_turn(&self, turn_id: &str, is_running: bool, budget: &mut Budget) {
-        if let Some(PastTurn { key, result, .. }) = self.turns.iter().rfind(|it| *it.id == *turn_id)
+        if let Some(PastTurn { key, result, keeping: Keeping::Journal, .. }) =
+            self.turns.iter().rfind(|it| *it.id == *turn_id)
         {
             let session_id = (*self.id).into();
             let turn_id = turn_id.into();

@@ -102,13 +102,18 @@ impl<A: Default> Sessions<A> {
 
     /// The `assigned` ones, those in use, and as many idle ones as fit, the latest first. One that is
     /// left out loses nothing but its numbering.
-    pub(crate) fn list(&self, assigned: BTreeSet<String>) -> Vec<String> {
+    ///
+    /// The file does not know of a recorded turn. So an agent that `resumes_turns` leaves out the idle
+    /// sessions that it has only from the file, since one may have had such a turn running.
+    pub(crate) fn list(&self, assigned: BTreeSet<String>, resumes_turns: bool) -> Vec<String> {
         let mut listed = assigned;
         let mut idle = Vec::new();
-        for session in self.by_id.values() {
+        for session in self.by_id.values().filter(|session| !session.is_unlisted()) {
             if session.is_in_use() {
                 listed.insert(session.id().to_string());
-            } else if session.is_open() || session.has_turns() {
+            } else if (session.is_open() || session.has_turns())
+                && (session.has_run_here() || !resumes_turns)
+            {
                 idle.push(session);
             }
         }
@@ -128,12 +133,12 @@ impl<A: Default> Sessions<A> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::executor::core::session::Phase;
+    use crate::executor::core::session::{Keeping, Phase};
 
     fn accept(sessions: &mut Sessions<()>, id: usize, turn_id: usize) {
         sessions.add_if_new(&id.to_string().into());
         let (session, budget) = sessions.get_mut(&id.to_string()).unwrap();
-        session.accept_turn(&turn_id.to_string().into(), Box::default(), budget);
+        session.accept_turn(&turn_id.to_string().into(), Box::default(), Keeping::Journal, budget);
     }
 
     #[test]

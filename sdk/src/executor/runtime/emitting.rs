@@ -8,6 +8,7 @@ use bma_executor_rpc::events::OVERTAKES;
 
 use super::live_turn::{LiveTurn, turn_over};
 use super::table::{Locked, QueuedEvent, Session, SessionTable};
+use crate::executor::core::budget::Budget;
 use crate::executor::core::outbox::{Event, NewEvent};
 use crate::protocol::methods::SessionEventDelta;
 use crate::protocol::types::SessionEventDeltaParams;
@@ -44,7 +45,9 @@ pub(crate) async fn emit(
                 .inspect_err(|_| *event = None)?;
             if let Some(Queued { serial, is_behind }) = queued {
                 let event = QueuedEvent { session_id: turn.session_id().clone(), serial };
-                break (locked.durable(Some(event)), is_behind);
+                // A recorded turn's events are kept in the working log, and not in the file.
+                let durable = turn.steps().is_none().then(|| locked.durable(Some(event)));
+                break (durable, is_behind);
             }
             (table.room(), turn.changed())
         };
@@ -58,7 +61,10 @@ pub(crate) async fn emit(
         // A loop of emits never waits otherwise, and would starve the connection's task.
         tokio::task::yield_now().await;
     }
-    durable.await
+    match durable {
+        Some(durable) => durable.await,
+        None => turn.flush_record().await,
+    }
 }
 
 /// For destructors, which cannot wait for room or report an error.
@@ -78,12 +84,26 @@ fn try_queue(
         let fits = budget.has_room(size, session.outbox().is_settled())?
             || when_full == WhenFull::Overdraw;
         let Some(event) = event.take_if(|_| fits) else { return Ok(None) };
-        turn.recording().add_event(&event.id, event.body.get());
+
         let is_behind = session.outbox().events().len() >= budget.limits().event_window
             && !budget.journal().has_file();
-        Ok(Some(Queued { serial: session.push(turn.turn_id(), event, budget), is_behind }))
+        Ok(Some(Queued { serial: push(turn, event, session, budget), is_behind }))
     });
     queued.unwrap_or_else(|| Err(turn_over()))
+}
+
+/// Queues an event whatever the outbox holds, and gives its serial.
+pub(crate) fn push(
+    turn: &LiveTurn,
+    event: NewEvent,
+    session: &mut Session,
+    budget: &mut Budget,
+) -> i64 {
+    turn.recording().add_event(&event.id, event.body.get());
+    let Some(steps) = turn.steps() else { return session.push(turn.turn_id(), event, budget) };
+    let serial = session.push(turn.turn_id(), event.clone(), budget);
+    steps.add_event(event, serial);
+    serial
 }
 
 /// Sends a delta once the events before it are stored, so that it does not overtake them.

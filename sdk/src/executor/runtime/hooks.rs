@@ -38,6 +38,9 @@ pub struct EndedTurn {
     /// Inputs that were accepted, and that a failure, a cancel or a deadline left unread. The
     /// harness will not send them again.
     pub unread_inputs: Vec<TurnInputParams>,
+    /// Whether it has only ended here, and is to be resumed. It then has no idle event yet, `outcome` is
+    /// `canceled`, and its unread inputs go with it.
+    pub is_handed_over: bool,
 }
 
 pub(crate) type Hook<T> = BoxFuture<'static, Result<T>>;
@@ -81,7 +84,7 @@ pub(crate) async fn run_work(
     if !turn.has_lease() {
         stop(StopCause::LeaseExpired);
     }
-    if turn.stop_cause() == Some(StopCause::LeaseExpired) {
+    if matches!(turn.stop_cause(), Some(StopCause::LeaseExpired | StopCause::HandedOver)) {
         return (
             TurnOutcome::Canceled,
             vec![idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled)],
@@ -114,6 +117,14 @@ pub(crate) async fn run_work(
     match (turn.stop_cause(), joined) {
         (Some(StopCause::Deadline), _) => {
             failed(DEADLINE_ERROR_TYPE, "the turn passed its deadline")
+        }
+        (Some(StopCause::NotRecorded), _) => {
+            let cause =
+                turn.flush_record().await.err().map(|error| error.to_string()).unwrap_or_default();
+            failed(
+                AgentErrorCode::AgentError.as_str(),
+                &format!("the turn cannot be recorded: {cause:.500}"),
+            )
         }
         (Some(StopCause::Returned), Some(Ok(Ok(())))) => ended(TurnOutcome::Completed),
         (Some(StopCause::Returned), Some(Ok(Err((code, message))))) => {

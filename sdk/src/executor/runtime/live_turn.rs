@@ -1,15 +1,19 @@
 //! A turn's ids and signals, which all its handles share. Its state is in the session table.
 
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use bma_executor_rpc::sync::lock;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use tokio_util::sync::CancellationToken;
 
 use super::recording::Recording;
+use super::step_queue::{Halt, StepQueue};
 use crate::executor::connect::uplink::Uplink;
+use crate::executor::core::replay::Replay;
+use crate::executor::core::turn_record::NewStep;
 
 /// Why a turn's work should stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +33,27 @@ pub enum StopCause {
     LeaseExpired,
     /// The client is stopping.
     Shutdown,
+    /// The turn is resumable, and goes on from its record, here or elsewhere.
+    HandedOver,
+    /// The turn is resumable, and the harness has refused a step of its record for good.
+    NotRecorded,
+}
+
+/// What keeps a turn's effects from running twice, if its agent has declared `turn_resume`.
+pub(crate) enum Safeguard {
+    Record(StepQueue),
+    /// The harness keeps no working log and there is no outbox file, so the turn may have run before.
+    None,
+}
+
+/// What a turn that is not new has of its past.
+pub(crate) struct Resumed {
+    /// Whether the run for the opening input is yet to finish.
+    pub(crate) is_first_run: bool,
+    /// Where the interrupted run's input is in the turn's recording, if a run was under way.
+    pub(crate) run_start: Option<usize>,
+    /// Until that run has finished.
+    pub(crate) replay: Mutex<Option<Replay>>,
 }
 
 pub(crate) struct LiveTurn {
@@ -46,6 +71,8 @@ pub(crate) struct LiveTurn {
     /// The lowest serial whose ack is awaited.
     awaited_serial: AtomicI64,
     recording: Recording,
+    safeguard: OnceLock<Box<Safeguard>>,
+    resumed: OnceLock<Box<Resumed>>,
 }
 
 impl LiveTurn {
@@ -62,6 +89,8 @@ impl LiveTurn {
             on_change: Notify::new(),
             awaited_serial: AtomicI64::new(i64::MAX),
             recording: Recording::default(),
+            safeguard: OnceLock::new(),
+            resumed: OnceLock::new(),
         })
     }
 
@@ -79,6 +108,61 @@ impl LiveTurn {
 
     pub(crate) fn recording(&self) -> &Recording {
         &self.recording
+    }
+
+    pub(super) fn set_safeguard(&self, safeguard: Safeguard) {
+        let _ = self.safeguard.set(safeguard.into());
+    }
+
+    pub(crate) fn safeguard(&self) -> Option<&Safeguard> {
+        self.safeguard.get().map(Box::as_ref)
+    }
+
+    /// If the turn is recorded.
+    pub(crate) fn steps(&self) -> Option<&StepQueue> {
+        match self.safeguard()? {
+            Safeguard::Record(steps) => Some(steps),
+            Safeguard::None => None,
+        }
+    }
+
+    /// Adds a step to its record, if it has one.
+    pub(crate) fn record(&self, step: impl FnOnce() -> NewStep) {
+        if let Some(steps) = self.steps() {
+            steps.add(step());
+        }
+    }
+
+    /// Waits until the harness has stored its record as it stands, if it has one.
+    pub(crate) async fn flush_record(&self) -> Result<()> {
+        let Some(steps) = self.steps() else { return Ok(()) };
+        steps.flush().await.map_err(|halt| match halt {
+            Halt::HandedOver => turn_over(),
+            Halt::Failed(error) => error,
+        })
+    }
+
+    pub(crate) fn is_handed_over(&self) -> bool {
+        matches!(self.steps().and_then(StepQueue::halted), Some(Halt::HandedOver))
+    }
+
+    pub(super) fn set_resumed(&self, resumed: Resumed) {
+        let _ = self.resumed.set(resumed.into());
+    }
+
+    pub(crate) fn resumed(&self) -> Option<&Resumed> {
+        self.resumed.get().map(Box::as_ref)
+    }
+
+    /// Gives `None` unless the run that was interrupted is under way again.
+    pub(crate) fn replay<T>(&self, access: impl FnOnce(&mut Replay) -> T) -> Option<T> {
+        lock(&self.resumed()?.replay).as_mut().map(access)
+    }
+
+    pub(crate) fn end_replay(&self) {
+        if let Some(resumed) = self.resumed() {
+            *lock(&resumed.replay) = None;
+        }
     }
 
     /// The first cause stands.

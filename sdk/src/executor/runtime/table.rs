@@ -14,6 +14,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::live_turn::{LiveTurn, StopCause};
 use super::session_call::SessionCall;
+use super::step_queue::Halt;
 use super::turn_waits::TurnWaits;
 use crate::executor::connect::uplink::stopped;
 use crate::executor::core;
@@ -31,6 +32,8 @@ pub(crate) type Sessions = core::sessions::Sessions<Activity>;
 pub(crate) struct Activity {
     /// While the turn runs.
     pub(crate) turn: Option<TurnWaits>,
+    /// Until its last step is in the working log.
+    pub(crate) recorded_turn: Option<Arc<LiveTurn>>,
     /// The calls that asked for the close.
     pub(crate) close_replies: Vec<Reply<SessionClose>>,
     /// The calls that are judged again at the session's next move.
@@ -209,6 +212,12 @@ impl Locked<'_> {
         };
         if let Some((turn_id, reason)) = effects.rejection {
             tracing::warn!(?session_id, ?turn_id, "the harness rejected an event for good");
+            if let Some(turn) =
+                self.recorded_turn(session_id).filter(|turn| *turn.turn_id() == turn_id)
+                && let Some(steps) = turn.steps()
+            {
+                steps.halt(Halt::Failed(Error::new(ErrorKind::Discarded, &reason)));
+            }
             if let Some(waits) =
                 self.waits(session_id).filter(|waits| *waits.turn().turn_id() == turn_id)
             {
@@ -230,6 +239,15 @@ impl Locked<'_> {
         }
     }
 
+    pub(crate) fn recorded_turn(&self, session_id: &str) -> Option<Arc<LiveTurn>> {
+        self.state.sessions.get(session_id)?.activity()?.recorded_turn.clone()
+    }
+
+    pub(crate) fn recorded_turns(&self) -> Vec<Arc<LiveTurn>> {
+        let ids = self.state.sessions.oldest_first(|session| session.activity().is_some());
+        ids.iter().filter_map(|id| self.recorded_turn(id)).collect()
+    }
+
     /// The sessions with a running turn.
     pub(crate) fn running(&self) -> Vec<Arc<str>> {
         self.state.sessions.oldest_first(|session| running_turn(session).is_some())
@@ -245,6 +263,9 @@ impl Locked<'_> {
             if let Some(waits) = self.waits(&id) {
                 waits.end(StopCause::Shutdown, stopped());
             }
+        }
+        for steps in self.recorded_turns().iter().filter_map(|turn| turn.steps()) {
+            steps.halt(Halt::HandedOver);
         }
     }
 

@@ -11,13 +11,15 @@ use bma_executor_rpc::sync::spawn_if_running;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Reply, Result};
 use tokio::sync::oneshot;
 
-use super::live_turn::{LiveTurn, StopCause};
+use super::live_turn::{LiveTurn, StopCause, turn_over};
+use super::step_queue::Halt;
 use crate::executor::core::admission::takes_no_input;
+use crate::executor::core::turn_record::{RecordedStep, Step};
 use crate::protocol::methods::{
     AgentCustomToolResult, InteractionCancel, InteractionResponse, TurnInput,
 };
 use crate::protocol::types::{
-    Ack, AgentCustomToolResultParams, CustomToolResultResult, InteractionCancelParams,
+    Ack, AgentCustomToolResultParams, AgentEvent, CustomToolResultResult, InteractionCancelParams,
     InteractionCancelReason, InteractionOutcome, InteractionResponseParams,
     InteractionResponseResult, TurnInputParams,
 };
@@ -33,6 +35,18 @@ pub(crate) struct TurnWaits {
     /// Settled ones stay, since a harness answers an id once.
     interactions: BTreeMap<String, Interaction>,
     custom_calls: BTreeMap<String, oneshot::Sender<AgentCustomToolResultParams>>,
+    restored: Restored,
+}
+
+/// The waits of an interrupted run, until the resumed run takes them up. Answers can come before that.
+#[derive(Default)]
+struct Restored {
+    /// How many of the unread inputs, from the first, the interrupted run had read.
+    inputs: usize,
+    answers: BTreeMap<String, oneshot::Receiver<InteractionResponseParams>>,
+    custom_results: BTreeMap<String, oneshot::Receiver<AgentCustomToolResultParams>>,
+    /// The recorded id of each interaction that the agent now knows by another.
+    recorded_ids: BTreeMap<String, String>,
 }
 
 struct Interaction {
@@ -49,6 +63,7 @@ impl TurnWaits {
             takes_input: true,
             interactions: BTreeMap::new(),
             custom_calls: BTreeMap::new(),
+            restored: Restored::default(),
         }
     }
 
@@ -56,14 +71,100 @@ impl TurnWaits {
         &self.turn
     }
 
-    /// Tells the handler to stop, and withdraws what it waits for.
+    /// Waits for all that the interrupted run was waiting for, with the answers that it had.
+    pub(crate) fn restore(&mut self, run: &[RecordedStep]) {
+        for recorded in run {
+            match &recorded.step {
+                Step::Read(input) => {
+                    self.unread_inputs.push_back(input.clone());
+                    self.restored.inputs += 1;
+                }
+                Step::Asked(request) => {
+                    let (waiter, answer) = oneshot::channel();
+                    let id = &request.interaction_id;
+                    self.interactions
+                        .insert(id.clone(), Interaction { waiter: Some(waiter), was_sent: true });
+                    self.restored.answers.insert(id.clone(), answer);
+                }
+                Step::Answered(answer) => {
+                    if let Some(waiter) = self
+                        .interactions
+                        .get_mut(&answer.interaction_id)
+                        .and_then(|it| it.waiter.take())
+                    {
+                        let _ = waiter.send(answer.clone());
+                    }
+                }
+                Step::Emitted(AgentEvent::AgentCustomToolUse(_)) => {
+                    let (waiter, result) = oneshot::channel();
+                    self.custom_calls.insert(recorded.id.clone(), waiter);
+                    self.restored.custom_results.insert(recorded.id.clone(), result);
+                }
+                Step::CustomResult(result) => self.restore_custom_result(result.clone()),
+                // The run had given up on it.
+                Step::Emitted(AgentEvent::AgentToolResult(failure)) => {
+                    let content = failure.content.clone().unwrap_or_default();
+                    let result = AgentCustomToolResultParams::new(
+                        content,
+                        &**self.turn.session_id(),
+                        &failure.tool_use_id,
+                    );
+                    self.restore_custom_result(result.with_is_error(true));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn restore_custom_result(&mut self, result: AgentCustomToolResultParams) {
+        if let Some(waiter) = self.custom_calls.remove(&result.tool_use_id) {
+            let _ = waiter.send(result);
+        }
+    }
+
+    /// The agent has been told of the inputs that the interrupted run had read.
+    pub(crate) fn skip_restored_inputs(&mut self) {
+        self.unread_inputs.drain(..std::mem::take(&mut self.restored.inputs));
+    }
+
+    /// An input that the resumed run has left unread gets a run of its own, and is recorded anew.
+    pub(crate) fn finish_run(&mut self) {
+        self.restored.inputs = 0;
+        self.turn.record(|| Step::RunFinished);
+    }
+
+    pub(crate) fn note_recorded_id(&mut self, id: &str, recorded_id: &str) {
+        self.restored.recorded_ids.insert(id.to_owned(), recorded_id.to_owned());
+    }
+
+    /// Tells the handler to stop, and withdraws what it waits for. A recorded turn that only this executor
+    /// cannot go on with is handed over.
     pub(crate) fn stop(&mut self, cause: StopCause) {
+        if let Some(steps) = self.turn.steps()
+            && matches!(cause, StopCause::LeaseExpired | StopCause::Shutdown)
+        {
+            steps.halt(Halt::HandedOver);
+        }
+        if self.turn.is_handed_over() {
+            return self.hand_over();
+        }
         self.turn.signal_stop(cause);
         self.takes_input = false;
         self.custom_calls.clear();
         for id in Vec::from_iter(self.interactions.keys().cloned()) {
-            self.withdraw(&id, InteractionCancelReason::TurnCanceled);
+            self.withdraw(&id, InteractionCancelReason::TurnCanceled, InteractionOutcome::Canceled);
         }
+    }
+
+    /// Ends every wait and withdraws nothing, since whoever resumes the turn waits for the same.
+    pub(crate) fn hand_over(&mut self) {
+        self.turn.signal_end(turn_over());
+        self.turn.signal_stop(StopCause::HandedOver);
+        self.takes_input = false;
+        self.unread_inputs.clear();
+        self.restored = Restored::default();
+        self.custom_calls.clear();
+        self.interactions.clear();
     }
 
     /// Stops it, and fails with `error` all that it tries from now on.
@@ -104,7 +205,12 @@ impl TurnWaits {
             return None;
         }
         let input = self.unread_inputs.pop_front()?;
-        self.turn.recording().add_input(&input.input_id, &input.input);
+        if self.restored.inputs > 0 {
+            self.restored.inputs -= 1;
+        } else {
+            self.turn.recording().add_input(&input.input_id, &input.input);
+            self.turn.record(|| Step::Read(input.clone()));
+        }
         Some(input)
     }
 
@@ -124,7 +230,9 @@ impl TurnWaits {
         id: &str,
     ) -> Result<oneshot::Receiver<InteractionResponseParams>> {
         self.check_running()?;
-        if self.interactions.contains_key(id) {
+        if let Some(answer) = self.restored.answers.remove(id) {
+            return Ok(answer);
+        } else if self.interactions.contains_key(id) {
             return Err(Error::new(ErrorKind::Invalid, "the turn has used that interaction id"));
         }
         let (waiter, answer) = oneshot::channel();
@@ -147,7 +255,8 @@ impl TurnWaits {
         reason: InteractionCancelReason,
         outcome: InteractionOutcome,
     ) -> bool {
-        let Some(waiter) = self.withdraw(id, reason) else { return false };
+        let id = &self.restored.recorded_ids.get(id).map_or(id, String::as_str).to_owned();
+        let Some(waiter) = self.withdraw(id, reason, outcome.clone()) else { return false };
         let _ = waiter.send(InteractionResponseParams::new(id, outcome, &**self.turn.session_id()));
         true
     }
@@ -156,14 +265,23 @@ impl TurnWaits {
         &mut self,
         id: &str,
         reason: InteractionCancelReason,
+        outcome: InteractionOutcome,
     ) -> Option<oneshot::Sender<InteractionResponseParams>> {
         let interaction = self.interactions.get_mut(id)?;
         let waiter = interaction.waiter.take()?;
+        self.turn.record(|| {
+            Step::Answered(InteractionResponseParams::new(id, outcome, &**self.turn.session_id()))
+        });
         if interaction.was_sent {
             let params = InteractionCancelParams::new(id, reason, &**self.turn.session_id());
-            let uplink = self.turn.uplink().clone();
+            let turn = self.turn.clone();
             spawn_if_running(async move {
-                let calls = uplink
+                // Or a resumed run would wait for a card that is gone.
+                if turn.flush_record().await.is_err() && turn.is_handed_over() {
+                    return;
+                }
+                let calls = turn
+                    .uplink()
                     .repeat_until_answered(|peer| Some(peer.call::<InteractionCancel>(&params)));
                 let _ = tokio::time::timeout(FAREWELL_TIMEOUT, calls).await;
             });
@@ -182,6 +300,7 @@ impl TurnWaits {
             .filter(|waiter| !waiter.is_closed());
         reply.ok(&InteractionResponseResult::new(waiter.is_some()));
         if let Some(waiter) = waiter {
+            self.turn.record(|| Step::Answered(answer.clone()));
             let _ = waiter.send(answer);
         }
     }
@@ -191,6 +310,9 @@ impl TurnWaits {
         id: &str,
     ) -> Result<oneshot::Receiver<AgentCustomToolResultParams>> {
         self.check_running()?;
+        if let Some(result) = self.restored.custom_results.remove(id) {
+            return Ok(result);
+        }
         let (waiter, answer) = oneshot::channel();
         self.custom_calls.insert(id.to_owned(), waiter);
         Ok(answer)
@@ -210,6 +332,7 @@ impl TurnWaits {
         reply.ok(&CustomToolResultResult::new(waiter.is_some()));
         if let Some(waiter) = waiter {
             self.turn.recording().add_custom_result(&result);
+            self.turn.record(|| Step::CustomResult(result.clone()));
             let _ = waiter.send(result);
         }
     }

@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
 use bma_executor_rpc::ids::new_id;
-use bma_executor_rpc::json::{decode, to_raw};
+use bma_executor_rpc::json::decode;
+use bma_executor_rpc::resume::RESUME_NUMBER;
 use bma_executor_rpc::{Peer, Reply, Result};
 use serde_json::value::RawValue;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::hooks::{Agent, EndedTurn, Work, run_hook, run_work};
+use super::emitting::push;
+use super::hooks::{Agent, EndedTurn, run_hook, run_work};
 use super::live_turn::{LiveTurn, StopCause, turn_over};
+use super::opening::{self, Job, Opened};
+use super::recorded_turn::{self, Recorder};
 use super::session_call::SessionCall;
 use super::table::{Locked, Session, SessionTable, running_turn};
 use super::turn_waits::{FAREWELL_TIMEOUT, TurnWaits};
@@ -20,18 +24,17 @@ use crate::executor::connect::uplink::{Uplink, stopped};
 use crate::executor::core::admission::{self, Circumstances, Verdict, takes_no_input};
 use crate::executor::core::outbox::NewEvent;
 use crate::executor::core::session::{Closing, Phase};
-use crate::protocol::methods::{Method, SessionEnded, TurnStart};
-use crate::protocol::stubs::Refusal;
+use crate::protocol::methods::{SessionEnded, TurnStart};
 use crate::protocol::types::{
     Ack, AgentEvent, SessionCloseResult, SessionEndedParams, SessionStatusRunningEvent,
-    TurnCancelResult, TurnOutcome, TurnStartParams, TurnStartResult,
+    TurnCancelResult, TurnOutcome, TurnStartParams,
 };
 
 /// What was left when a client stopped in good order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Shutdown {
-    /// Turns that were still running after the grace period.
+    /// Turns that were still running after the grace period. Resumable ones are handed over, and do not count.
     pub canceled_turns: usize,
     /// Events that the harness has not acked. Only an outbox file keeps them.
     pub unacked_events: u64,
@@ -71,15 +74,15 @@ impl Turns {
 
     pub(crate) fn active_sessions(&self) -> Vec<String> {
         let assigned = self.uplink.assigned(|ids| ids.clone());
-        self.table.lock().sessions().list(assigned)
+        let resumes_turns = self.uplink.resumes_turns();
+        self.table.lock().sessions().list(assigned, resumes_turns)
     }
 
     pub(crate) fn is_repeat(&self, call: &SessionCall) -> bool {
         let mut locked = self.table.lock();
-        locked
-            .sessions()
-            .get(call.session_id())
-            .is_some_and(|session| admission::is_repeat(call.request(), session))
+        locked.sessions().get(call.session_id()).is_some_and(|session| {
+            admission::is_repeat(call.request(), session) && resumed_anew(call, session).is_none()
+        })
     }
 
     pub(crate) fn submit(self: &Arc<Self>, call: SessionCall) {
@@ -95,11 +98,18 @@ impl Turns {
             return;
         }
         let id: Arc<str> = call.session_id().into();
+        if let Some(turn_id) =
+            locked.sessions().get(&id).and_then(|session| resumed_anew(&call, session))
+        {
+            drop_earlier_run(locked, &id, turn_id);
+        }
         let now = Circumstances {
             is_draining: self.uplink.is_draining(),
             is_shutting_down: self.uplink.is_shutting_down(),
             max_turns: self.uplink.capabilities(|all| all.agent.as_ref()?.max_sessions),
-            is_turn_rejected: locked.waits(&id).is_some_and(|waits| waits.turn().is_rejected()),
+            is_turn_unwinding: locked
+                .waits(&id)
+                .is_some_and(|waits| waits.turn().is_rejected() || waits.turn().is_handed_over()),
         };
         match locked.sessions().judge(&id, call.request(), &now) {
             Verdict::Take => self.take(locked, &id, call),
@@ -168,21 +178,14 @@ impl Turns {
         params: TurnStartParams,
         reply: Reply<TurnStart>,
     ) {
-        let input_id = params.input_id.clone();
-        let deadline_ms = params.deadline_ms;
-        match Box::pin(self.open(&turn, params)).await {
-            Ok((agent, result, work)) => {
-                self.begin(&turn, &input_id, || reply.ok(&result));
-                let stop = |cause| {
-                    if let Some(waits) = self.table.lock().waits_of(&turn) {
-                        waits.stop(cause);
-                    }
-                };
-                let (outcome, last_events) =
-                    run_work(work, &turn, stop, deadline_ms, self.cancel_grace).await;
-                let ended = self.end(&turn, outcome, &last_events);
-                tracing::debug!(outcome = %ended.outcome, "turn ended");
-                let _ = Box::pin(run_hook(agent.ended(ended))).await;
+        match Box::pin(opening::open(self.agent.clone(), &self.table, &turn, params)).await {
+            Ok(opened) => {
+                let recorder = self.begin(&turn, &opened, reply);
+                let running = self.run(&turn, opened.job);
+                match recorder {
+                    Some(recorder) => Box::pin(recorder.beside(running, &self.table, &turn)).await,
+                    None => running.await,
+                }
             }
             Err(error) => reply.fail(&error),
         }
@@ -192,76 +195,64 @@ impl Turns {
         turn.on_finish().cancel();
     }
 
-    /// Asks the agent, and remembers the turn, on disk, before the harness hears that it is accepted.
-    async fn open(
-        &self,
+    /// Answers the start, which must go ahead of the turn's first event.
+    fn begin(
+        self: &Arc<Self>,
         turn: &Arc<LiveTurn>,
-        params: TurnStartParams,
-    ) -> Result<(Arc<dyn Agent>, TurnStartResult, Work)> {
-        self.uplink.check_running()?;
-        let agent =
-            self.agent.clone().ok_or_else(|| Refusal::unserved_by_executor(TurnStart::NAME))?;
-        let id = turn.session_id();
-        let has_past = params.executor_session_ref.as_ref().is_some_and(|name| !name.is_empty());
-        let (result, work) =
-            run_hook(agent.clone().open(turn.clone(), params, self.known_ref(id))).await?;
-        let answer = to_raw(&result)?;
-        let (was_open, durable) = {
-            let mut locked = self.table.lock();
-            let was_open = locked.change(id, |session, budget| {
-                if has_past {
-                    session.ask_for_numbering();
-                }
-                session.accept_turn(turn.turn_id(), answer, budget)
+        opened: &Opened,
+        reply: Reply<TurnStart>,
+    ) -> Option<Recorder> {
+        let mut locked = self.table.lock();
+        reply.ok(&opened.result);
+        let recorder = locked.change(turn.session_id(), |session, budget| {
+            session.activity_mut().turn = Some(TurnWaits::new(turn.clone()));
+            session.remember_input(&opened.input_id);
+            let recorder = opened.past.as_ref().map(|past| {
+                Recorder::begin(turn, &past.record, past.last_sequence, session, budget)
             });
-            (was_open == Some(true), locked.durable(None))
-        };
-        if let Err(error) = durable.await {
-            self.table
-                .lock()
-                .change(id, |session, budget| session.take_back_turn(was_open, budget));
-            return Err(error);
-        }
-        Ok((agent, result, work))
-    }
-
-    /// The ref that the session's last turn reported, if the agent still has that conversation.
-    fn known_ref(&self, session_id: &str) -> Option<String> {
-        let mut locked = self.table.lock();
-        let session = locked.sessions().get(session_id).filter(|session| session.is_open())?;
-        // An agent that rebuilds holds nothing across a restart, whatever the file has.
-        if self.uplink.rebuilds_history() && !session.has_run_here() {
-            return None;
-        }
-        let last: TurnStartResult = decode(session.latest_result()?.get()).ok()?;
-        Some(last.executor_session_ref)
-    }
-
-    /// `accept` answers the start, which must go ahead of the turn's first event.
-    fn begin(self: &Arc<Self>, turn: &Arc<LiveTurn>, input_id: &str, accept: impl FnOnce()) {
-        let mut locked = self.table.lock();
-        let mut waits = TurnWaits::new(turn.clone());
-        if locked.is_stopped() {
-            waits.end(StopCause::Shutdown, stopped());
-        } else if self.uplink.is_past_its_grace() {
-            waits.stop(StopCause::Shutdown);
-        }
-        accept();
-        locked.change(turn.session_id(), |session, budget| {
-            session.activity_mut().turn = Some(waits);
-            session.remember_input(input_id);
-            session.push(
-                turn.turn_id(),
-                NewEvent::new(new_id("evt"), &SessionStatusRunningEvent::new()),
-                budget,
-            );
+            if opened.past.as_ref().is_none_or(|past| past.record.steps().is_empty()) {
+                push(
+                    turn,
+                    NewEvent::new(new_id("evt"), &SessionStatusRunningEvent::new()),
+                    session,
+                    budget,
+                );
+            }
+            recorder
         });
+        let is_stopped = locked.is_stopped();
+        match locked.waits(turn.session_id()) {
+            Some(waits) if is_stopped => waits.end(StopCause::Shutdown, stopped()),
+            Some(waits) if self.uplink.is_past_its_grace() => waits.stop(StopCause::Shutdown),
+            _ => {}
+        }
         self.advance(&mut locked, turn.session_id(), |session| {
             session.set_phase(Phase::Running(turn.turn_id().clone()))
         });
+        recorder.flatten()
     }
 
-    /// Queues the turn's last events, unless a rejection has put others in their place.
+    async fn run(self: &Arc<Self>, turn: &Arc<LiveTurn>, job: Job) {
+        match job {
+            Job::Run { agent, work, deadline_ms } => {
+                let stop = |cause| {
+                    if let Some(waits) = self.table.lock().waits_of(turn) {
+                        waits.stop(cause);
+                    }
+                };
+                let (outcome, last_events) =
+                    run_work(work, turn, stop, deadline_ms, self.cancel_grace).await;
+                let ended = self.end(turn, outcome, &last_events);
+                tracing::debug!(outcome = %ended.outcome, "turn ended");
+                let _ = Box::pin(run_hook(agent.ended(ended))).await;
+            }
+            Job::End { outcome, last_events } => {
+                self.end(turn, outcome, &last_events);
+            }
+        }
+    }
+
+    /// Queues the turn's last events, unless a rejection has put others in their place or it is handed over.
     fn end(
         self: &Arc<Self>,
         turn: &LiveTurn,
@@ -270,27 +261,44 @@ impl Turns {
     ) -> EndedTurn {
         let mut locked = self.table.lock();
         let mut unread_inputs = Vec::new();
+        let is_handed_over = turn.is_handed_over();
         locked.change(turn.session_id(), |session, budget| {
             if let Some(mut waits) = session.activity_mut().turn.take() {
                 waits.end(StopCause::Returned, turn_over());
                 unread_inputs = waits.into_unread_inputs();
             }
-            if !turn.is_rejected() {
-                session.end_turn(turn.turn_id(), last_events, budget);
+            if !turn.is_rejected() && !is_handed_over {
+                session.end_turn(turn.turn_id(), &[], budget);
+                for event in last_events {
+                    push(turn, NewEvent::new(new_id("evt"), event), session, budget);
+                }
             }
         });
+        if let Some(steps) = turn.steps() {
+            steps.complete();
+        }
         self.advance(&mut locked, turn.session_id(), |session| session.set_phase(Phase::Ending));
         EndedTurn {
             session_id: turn.session_id().to_string(),
             turn_id: turn.turn_id().to_string(),
-            outcome: if turn.is_rejected() { TurnOutcome::Failed } else { outcome },
+            outcome: if turn.is_rejected() {
+                TurnOutcome::Failed
+            } else if is_handed_over {
+                TurnOutcome::Canceled
+            } else {
+                outcome
+            },
             unread_inputs,
+            is_handed_over,
         }
     }
 
     /// The harness has given up on the running turns by now. Idle sessions lose nothing by staying.
     pub(crate) fn expire_lease(self: &Arc<Self>) {
         let mut locked = self.table.lock();
+        for turn in locked.recorded_turns() {
+            recorded_turn::hand_over(&mut locked, &turn);
+        }
         for id in locked.running() {
             self.begin_close(&mut locked, &id, LEASE_EXPIRED, Closing::Unasked);
         }
@@ -408,13 +416,17 @@ impl Turns {
 
     fn cancel_all(&self) -> usize {
         let mut locked = self.table.lock();
-        let running = locked.running();
-        for id in &running {
-            if let Some(waits) = locked.waits(id) {
+        for turn in locked.recorded_turns() {
+            recorded_turn::hand_over(&mut locked, &turn);
+        }
+        let mut canceled = 0;
+        for id in locked.running() {
+            if let Some(waits) = locked.waits(&id).filter(|waits| !waits.turn().is_handed_over()) {
                 waits.stop(StopCause::Shutdown);
+                canceled += 1;
             }
         }
-        running.len()
+        canceled
     }
 
     pub(crate) fn report(&self, canceled_turns: usize) -> Shutdown {
@@ -427,6 +439,28 @@ impl Turns {
             canceled_turns,
             unacked_events: locked.sessions().budget().stats().unacked(),
             unacked_sessions,
+        }
+    }
+}
+
+/// The turn that this call takes up again, in place of whatever the session has of it.
+fn resumed_anew<'a>(call: &'a SessionCall, session: &Session) -> Option<&'a str> {
+    let SessionCall::Start(start, _) = call else { return None };
+    let number = start.member(RESUME_NUMBER)?.as_u64()?;
+    // It may be this very turn that is opening. The start then waits, and is judged again.
+    let has_events =
+        session.outbox().events().front().is_some_and(|event| **event.turn_id() == *start.turn_id);
+    let can_drop = *session.phase() != Phase::Opening || has_events;
+    (can_drop && session.is_new_resume(&start.turn_id, number)).then_some(&start.turn_id)
+}
+
+fn drop_earlier_run(locked: &mut Locked<'_>, id: &Arc<str>, turn_id: &str) {
+    match locked.recorded_turn(id).filter(|turn| **turn.turn_id() == *turn_id) {
+        Some(turn) => recorded_turn::hand_over(locked, &turn),
+        // One that still runs unrecorded has its ending to deliver.
+        None if locked.waits(id).is_some() => {}
+        None => {
+            locked.change(id, |session, budget| session.drop_turn(turn_id, budget));
         }
     }
 }
