@@ -5,5 +5,6 @@
 /// had. It tells an executor that still holds the turn to drop it and begin anew.
 pub const RESUME_NUMBER: &str = "resume_number";
 
-/// On a `working_log.append`: the turn that must be running for the entries to be stored.
+/// On a `working_log.append`: the turn that must be running for the entries to be stored. With no
+/// entries, the append is refused as busy until the agent has been sent all that turn's inputs.
 pub const APPENDING_TURN: &str = "turn_id";

@@ -208,8 +208,8 @@ impl Leases {
         });
         for turn_id in abandoned.await? {
             let cancel = TurnCancelParams::new(&session_id, &*turn_id).with_reason("lease_expired");
-            if caller.listed_session
-                && let Err(error) = connection.peer().call::<TurnCancel>(&cancel).await
+            // Also if it did not list the session, since that may have begun on this connection.
+            if let Err(error) = connection.peer().call::<TurnCancel>(&cancel).await
                 && error.is_retryable()
             {
                 return Err(error);

@@ -148,9 +148,10 @@ impl Recorded for m::TurnStart {
         let started_at = draft.position_of(ledger.conversation().turn_key(turn_id));
         // Only an offer may start a turn that has lost its agent.
         let has_an_agent = resume::require_an_agent(turn_id, ledger).is_ok();
-        let is_interrupted = ledger.turns().resumable().is_some_and(|(_, turn)| !turn.is_running());
+        let must_go_on =
+            ledger.turns().resumable().is_some_and(|(id, _)| resume::must_store_input(id, ledger));
         match (started_at, ledger.conversation().stage()) {
-            (None, _) if is_interrupted => conflict("a turn waits to be resumed"),
+            (None, _) if must_go_on => conflict("an earlier turn has yet to go on"),
             (Some(position), _) if has_an_agent && ledger.is_remembered(turn_id, position) => {
                 Ok(Plan::Send(Ordinal::Uncounted))
             }

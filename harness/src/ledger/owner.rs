@@ -145,13 +145,16 @@ impl FormerOwners {
     }
 
     pub(crate) fn add(&mut self, owner: Owner) {
-        if let Some(turn_id) = owner.abandoned_turn {
-            push_bounded(
-                &mut self.abandoned_turns,
-                AbandonedTurn { executor_id: owner.id.clone(), turn_id },
-            );
+        if let Some(turn_id) = &owner.abandoned_turn {
+            self.add_abandoned_turn(&owner.id, turn_id);
         }
         push_bounded(&mut self.ids, owner.id);
+    }
+
+    pub(crate) fn add_abandoned_turn(&mut self, executor_id: &Arc<str>, turn_id: &Arc<str>) {
+        let abandoned =
+            AbandonedTurn { executor_id: executor_id.clone(), turn_id: turn_id.clone() };
+        push_bounded(&mut self.abandoned_turns, abandoned);
     }
 
     pub(crate) fn remove(&mut self, executor_id: &str) {

@@ -179,7 +179,7 @@ pub(crate) fn require_all_inputs_taken(
     draft: &mut Draft<'_>,
 ) -> Result<()> {
     let Some(resumable) = ledger.turns().resumable_of(turn_id) else { return Ok(()) };
-    if *outcome != TurnOutcome::Completed || resumable.is_canceled() {
+    if *outcome != TurnOutcome::Completed {
         Ok(())
     } else if resumable.owes_inputs() {
         Err(Error::busy("the turn's inputs are being delivered"))
@@ -191,10 +191,13 @@ pub(crate) fn require_all_inputs_taken(
     }
 }
 
-/// Whether an input of this turn must be [stored](store_input), so as not to overtake others.
+/// Whether an input of this turn must be [stored](store_input), so as not to overtake others. No
+/// later turn may start meanwhile.
 pub(crate) fn must_store_input(turn_id: &str, ledger: &Ledger) -> bool {
     let resumable = ledger.turns().resumable_of(turn_id);
-    resumable.is_some_and(|resumable| !resumable.is_running() || resumable.owes_inputs())
+    resumable.is_some_and(|resumable| {
+        !resumable.is_running() || resumable.owes_inputs() || resumable.has_refused_input()
+    })
 }
 
 /// Logs an input that cannot be sent now. Says whether the turn is one that gets it later.

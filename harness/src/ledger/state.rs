@@ -305,7 +305,7 @@ impl Ledger {
             && let Some(turn_id) = self.turns.starting(Doubt::AnswerLost).first()
             && self.turns.can_resume(turn_id)
         {
-            self.confirm(turn_id, draft);
+            self.confirm_in_doubt(turn_id, draft);
         }
         let Some((turn_id, resumable)) = self.turns.resumable() else {
             return self.fail_turns(why, None, draft);
@@ -351,6 +351,17 @@ impl Ledger {
         if let Some(owner) = &mut self.owner {
             owner.set_abandoned_turn(turn_id);
         }
+    }
+
+    /// As [`Self::confirm`], for a start that may never have reached the executor. That may then still
+    /// run the turn that was abandoned before it, and must be told of both.
+    fn confirm_in_doubt(&mut self, turn_id: &str, draft: &mut Draft<'_>) -> bool {
+        if let Some(owner) = &self.owner
+            && let Some(earlier) = owner.abandoned_turn()
+        {
+            self.former_owners.add_abandoned_turn(owner.id(), earlier);
+        }
+        self.confirm(turn_id, draft)
     }
 
     /// The turns that have ended in the log, and may still be running on this executor.
@@ -469,8 +480,11 @@ impl Ledger {
         let running: Vec<_> =
             self.turns.running().filter(|id| Some(*id) != spared).cloned().collect();
         let in_doubt = self.turns.starting(Doubt::AnswerLost);
-        for turn_id in running.iter().chain(&in_doubt) {
-            if self.confirm(turn_id, draft) {
+        for turn_id in &running {
+            self.fail_turn(turn_id, why, draft);
+        }
+        for turn_id in &in_doubt {
+            if self.confirm_in_doubt(turn_id, draft) {
                 self.fail_turn(turn_id, why, draft);
             }
         }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::conversation::WorkingLogName;
 use super::draft::Draft;
 use super::owner::Caller;
+use super::resumable::Resumable;
 use super::state::Ledger;
 use super::{reports, resume};
 use crate::store::NewEntry;
@@ -40,10 +41,12 @@ pub(crate) struct Access {
     is_takeover: bool,
 }
 
-/// An append that has entries.
-pub(crate) struct Writing<'a> {
-    /// If the caller has named it.
-    pub(crate) turn_id: Option<&'a str>,
+/// What a caller wants of the log. An append may name its turn.
+#[derive(Clone, Copy)]
+pub(crate) enum Use<'a> {
+    Read,
+    Append { turn_id: Option<&'a str> },
+    AwaitInputs { turn_id: &'a str },
 }
 
 fn invalid(reason: &str, why: &str) -> Error {
@@ -68,19 +71,23 @@ pub(crate) fn check_batch(entries: &[WorkingLogEntry]) -> Result<()> {
 
 pub(crate) fn access(
     caller: Caller<'_>,
-    writing: Option<&Writing<'_>>,
+    wanted: Use<'_>,
     ledger: &mut Ledger,
     draft: &mut Draft<'_>,
 ) -> Result<Access> {
     reports::require_owner(caller, ledger, draft)?;
-    if let Some(Writing { turn_id: Some(turn_id) }) = writing {
+    if let Use::Append { turn_id: Some(turn_id) } = wanted {
         reports::require_open(turn_id, ledger, draft)?;
     }
     let interrupted = ledger.turns().resumable().filter(|(_, resumable)| !resumable.is_running());
-    if let Some((turn_id, _)) = interrupted
-        && writing.is_some()
-    {
-        resume::require_an_agent(turn_id, ledger)?;
+    match (wanted, interrupted) {
+        (Use::Append { .. }, Some((turn_id, _))) => resume::require_an_agent(turn_id, ledger)?,
+        (Use::AwaitInputs { turn_id }, _)
+            if ledger.turns().resumable_of(turn_id).is_some_and(Resumable::owes_inputs) =>
+        {
+            return Err(Error::busy("the turn's inputs are being delivered"));
+        }
+        _ => {}
     }
     let epoch = ledger.numbering().epoch();
     Ok(Access { name: ledger.working_log(), epoch, is_takeover: interrupted.is_some() })

@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use super::session_log::SessionLog;
 use super::storage::Storage;
 use crate::ledger::owner::Caller;
-use crate::ledger::working_log::{self, Access, Head, MAX_BATCH, Writing};
+use crate::ledger::working_log::{self, Access, Head, MAX_BATCH, Use};
 use crate::store::{Commit, Committed};
 
 const MAX_CONFLICTS: usize = 32;
@@ -37,15 +37,9 @@ fn damaged(_: serde_json::Error) -> Error {
     Error::refused(Code::RESOURCE_UNAVAILABLE, "the session's working log is damaged")
 }
 
-async fn access(
-    log: &SessionLog,
-    caller: Caller<'_>,
-    writing: Option<&Writing<'_>>,
-) -> Result<Access> {
-    log.transact(Duration::ZERO, |ledger, draft| {
-        working_log::access(caller, writing, ledger, draft)
-    })
-    .await
+async fn access(log: &SessionLog, caller: Caller<'_>, wanted: Use<'_>) -> Result<Access> {
+    log.transact(Duration::ZERO, |ledger, draft| working_log::access(caller, wanted, ledger, draft))
+        .await
 }
 
 /// The entries whose keys come for the first time. Only with a `log_id` is the store asked too.
@@ -82,9 +76,13 @@ async fn update(
     let entries = params.entries.as_deref().unwrap_or_default();
     let named_turn = params.member(APPENDING_TURN);
     let turn_id = named_turn.as_ref().and_then(|id| id.as_str());
-    let writing = (!entries.is_empty()).then_some(Writing { turn_id });
+    let wanted = match turn_id {
+        _ if !entries.is_empty() => Use::Append { turn_id },
+        Some(turn_id) => Use::AwaitInputs { turn_id },
+        None => Use::Read,
+    };
     for conflicts in 0..MAX_CONFLICTS {
-        let allowed = access(log, caller, writing.as_ref()).await?;
+        let allowed = access(log, caller, wanted).await?;
         let id = log.records().working_log_id(allowed.name);
         let (version, earlier) = match storage.ask(|store| store.load(&id)).await? {
             Some(stored) => (stored.version, serde_json::from_str(&stored.state).map_err(damaged)?),

@@ -149,8 +149,8 @@ async fn long_logs_keep_apart(store: &impl Store) -> Result<(), StoreError> {
 
 async fn open_sessions_are_listed(store: &impl Store) -> Result<(), StoreError> {
     let id = new_id("check");
-    let holders = [new_id("holder\0"), new_id("holder")];
-    for (version, holder) in (1..).zip([holders.first(), holders.last(), None]) {
+    let holders = [new_id("holder\0"), new_id("holder"), String::new()];
+    for (version, holder) in (1..).zip(holders.iter().map(Some).chain([None])) {
         let holder_id = holder.map(|holder| holder.as_str().into());
         store.commit(Commit { holder: holder_id, ..step(&id, version, 0, &[]) }).await?;
         let listed: Vec<_> = holder.iter().map(|holder| (id.clone(), (*holder).clone())).collect();
@@ -159,7 +159,9 @@ async fn open_sessions_are_listed(store: &impl Store) -> Result<(), StoreError> 
         expect("the latest holder is listed", &all, &listed)?;
         for asked in &holders {
             let expected = if holder == Some(asked) { listed.clone() } else { Vec::new() };
-            expect("a holder's own are listed", store.list_open(Some(asked)).await?, expected)?;
+            let mut held = store.list_open(Some(asked)).await?;
+            held.retain(|(open, _)| *open == id);
+            expect("a holder's own are listed", held, expected)?;
         }
     }
     Ok(())

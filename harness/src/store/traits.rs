@@ -169,7 +169,7 @@ pub struct Commit {
     pub is_first: bool,
     /// The new state.
     pub state: String,
-    /// Who holds the session's open turn, if it has one.
+    /// Who holds the session's open turn, if it has one. It is empty while the turn waits for an executor.
     pub holder: Option<Arc<str>>,
     /// Its new place in [`Store::list`], in microseconds since 1970. `None` leaves it as it was.
     pub active_at: Option<u64>,

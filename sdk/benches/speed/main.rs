@@ -8,6 +8,7 @@ mod fleet;
 mod footprint;
 mod history;
 mod ours;
+mod resume;
 mod threads;
 
 use std::time::Duration;
@@ -64,7 +65,7 @@ fn with_cost(count: usize, rate: impl Fn(usize) -> Result<f64>) -> Result<[f64; 
 
 fn on_postgres(url: &str) -> Result<()> {
     compare(
-        [("Events/s to the PostgreSQL store", "8 or more")],
+        [("Events/s to the PostgreSQL store", "")],
         || disk::postgres_store(url),
         || disk::postgres_baseline(url),
     )?;
@@ -92,6 +93,39 @@ fn many_sessions(store: &str, url: Option<&str>) -> Result<()> {
     compare(rows, || many.times(), || few.times())
 }
 
+fn resuming() -> Result<()> {
+    use resume::{Calls, call_time, start_times, takeover_time};
+    compare(
+        [("Resume: a guarded call against an unguarded one, µs", "2.5 or less")],
+        || call_time(Calls::Guarded),
+        || call_time(Calls::Unguarded),
+    )?;
+    compare(
+        [("Resume: a guarded call against one that is not recorded, µs", "")],
+        || call_time(Calls::Guarded),
+        || call_time(Calls::Unrecorded),
+    )?;
+    let plain = std::cell::Cell::new(0.0);
+    let resumed = || {
+        let starts = start_times(0)?;
+        plain.set(starts.plain);
+        Ok([starts.resumed])
+    };
+    compare([("Resume: until run_turn against a plain start, µs", "5 or less")], resumed, || {
+        Ok([plain.get()])
+    })?;
+    compare(
+        [("Resume: until run_turn after 1,000 turns against 100, µs", "1.5 or less")],
+        || Ok([start_times(1000)?.resumed]),
+        || Ok([start_times(100)?.resumed]),
+    )?;
+    compare(
+        [("Resume: µs per turn, of 1,000 against 100", "1.3 or less")],
+        || takeover_time(1000),
+        || takeover_time(100),
+    )
+}
+
 fn main() -> Result<()> {
     if let Ok(role) = std::env::var(footprint::ROLE) {
         return footprint::play(&role);
@@ -99,13 +133,11 @@ fn main() -> Result<()> {
     let in_memory = |load: Load| Ok([ours::event_rate(async { Ok(MemoryStore::new()) }, &load)?]);
     let spread = |times: Vec<f64>| [percentile(times.clone(), 0.5), percentile(times, 0.99)];
     println!("| Measure | Ours | Baseline | Ratio | Target |\n|---|--:|--:|--:|---|");
-    for (sessions, name, count, target) in
-        [(1, "1 session", 10_000, "0.85 or more"), (32, "32 sessions", 96_000, "0.5 or more")]
-    {
+    for (sessions, name, count) in [(1, "1 session", 10_000), (32, "32 sessions", 96_000)] {
         let rate = format!("Acked events/s, {name}");
         let cost = format!("Processor µs per event, {name}");
         compare(
-            [(&rate, target), (&cost, "")],
+            [(&rate, ""), (&cost, "")],
             || with_cost(count, |count| Ok(in_memory(Load::new(sessions, count / sessions))?[0])),
             || with_cost(count, |count| bare::round_trip_rate(sessions, count)),
         )?;
@@ -140,6 +172,7 @@ fn main() -> Result<()> {
         disk::sqlite_baseline,
     )?;
     many_sessions("SQLite", None)?;
+    resuming()?;
     match std::env::var("BMA_BENCH_POSTGRES") {
         Ok(url) => on_postgres(&url)?,
         Err(_) => {

@@ -333,3 +333,19 @@ async fn images_and_text_files_reach_the_model_and_another_file_fails_the_turn()
     assert!(test.end_of_turn().await?.to_string().contains("no image or UTF-8 text"));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_restart_during_an_approval_keeps_the_card_and_tells_the_model() -> Result<()> {
+    let (mut test, stub) = start().await;
+    test.send("Note it").await?;
+    stub.request().await.call(&[("write_file", json!({"path": "list", "content": "milk"}))]).await;
+    let card = test.interaction().await?;
+    test.restart(stub.agent()).await?;
+    assert_eq!(test.allow().await?.interaction_id, card.interaction_id);
+    let told = stub.request().await.say("Noted").await;
+    assert_eq!(told[..3], ["user: Note it", "assistant: ", "tool: Wrote 4 bytes."]);
+    assert!(told[3].starts_with("user: You were interrupted"));
+    assert_eq!(test.end_of_turn().await?.messages(), ["Noted"]);
+    assert_eq!(std::fs::read_to_string(stub.folder.path().join("work/list")).unwrap(), "milk");
+    Ok(())
+}

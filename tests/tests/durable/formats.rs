@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use crate::durable::{in_time, message};
 
-fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
+pub(crate) fn copy_fixture(name: &str, folder: &Path) -> PathBuf {
     std::fs::copy(project("tests/fixtures").join(name), folder.join(name)).unwrap();
     folder.join(name)
 }

@@ -10,6 +10,7 @@ mod postgres_links;
 mod postgres_relay;
 mod postgres_tls;
 mod process;
+mod resume;
 mod server;
 
 use std::collections::BTreeMap;

@@ -17,7 +17,7 @@ mod links;
 mod pool;
 mod restarts;
 mod resume;
-mod resume_on_the_harness;
+pub(crate) mod resume_on_the_harness;
 mod sessions;
 mod stores;
 mod stress;

@@ -31,6 +31,20 @@ pub struct Talker {
     running: Mutex<BTreeMap<String, usize>>,
 }
 
+/// Polls `work` only while the machine is not frozen.
+pub async fn while_awake<T>(is_frozen: &watch::Receiver<bool>, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    let mut is_frozen = is_frozen.clone();
+    loop {
+        is_frozen.wait_for(|is_frozen| !is_frozen).await.unwrap();
+        tokio::select! {
+            biased;
+            _ = is_frozen.changed() => {}
+            output = &mut work => return output,
+        }
+    }
+}
+
 impl Talker {
     pub fn new(
         diary: Arc<Mutex<Diary>>,
@@ -62,20 +76,6 @@ impl Talker {
     fn act_on(&self, index: usize, cause: Cause) {
         let time = self.diary.lock().unwrap().now();
         self.note(index, |run| run.acts.push(Act { cause, time, next_message: run.emitted }));
-    }
-
-    /// Polls `work` only while the machine is not frozen.
-    async fn while_awake<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
-        let mut is_frozen = self.is_frozen.clone();
-        loop {
-            is_frozen.wait_for(|is_frozen| !is_frozen).await.unwrap();
-            tokio::select! {
-                biased;
-                _ = is_frozen.changed() => {}
-                output = &mut work => return output,
-            }
-        }
     }
 
     fn begin(&self, turn: &Turn) -> usize {
@@ -181,7 +181,9 @@ impl AgentHandler for Talker {
             });
         }
         for _ in 0..random.u8(1..10) {
-            if let Err(error) = self.while_awake(self.act(&turn, index, &mut random)).await {
+            if let Err(error) =
+                while_awake(&self.is_frozen, self.act(&turn, index, &mut random)).await
+            {
                 self.note(index, |run| run.has_failed = error.kind() == ErrorKind::Storage);
                 return Err(error.into());
             }

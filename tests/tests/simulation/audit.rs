@@ -19,6 +19,10 @@ impl Totals {
         *self.0.entry(kind.to_owned()).or_default() += 1;
     }
 
+    pub fn has(&self, kind: &str) -> bool {
+        self.0.contains_key(kind)
+    }
+
     pub fn covers_every_kind(&self) -> bool {
         let kinds = "completed canceled failed late steered answered closed moved delta recalled effect recalled_result";
         kinds.split(' ').all(|kind| self.0.contains_key(kind))

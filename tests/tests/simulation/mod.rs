@@ -6,6 +6,7 @@ mod audit;
 mod diary;
 mod doomed;
 mod people;
+mod resuming;
 mod storm;
 mod truth;
 mod world;
@@ -32,7 +33,7 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
     // The sdk's own jitter.
     fastrand::seed(seed);
     let mut random = Rng::with_seed(seed);
-    let world = Arc::new(World::new(&mut random));
+    let world = Arc::new(World::new(&mut random, None));
     let mut helpers = JoinSet::new();
     helpers.spawn(world.clone().monitor_health());
     let users = SESSIONS.map(|id| {
@@ -70,12 +71,17 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
     std::mem::take(&mut world.diary().trace)
 }
 
-fn run(seed: u64, totals: &mut audit::Totals) -> Option<Vec<String>> {
+/// Gives `None` if it fails.
+fn on_paused_time<T>(seed: u64, simulation: impl Future<Output = T>) -> Option<T> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-    let run = std::panic::AssertUnwindSafe(|| runtime.block_on(simulate(seed, totals)));
+    let run = std::panic::AssertUnwindSafe(|| runtime.block_on(simulation));
     let failed = |_: &_| println!("failed: SIMULATION_SEEDS={seed}..{}", seed + 1);
     std::panic::catch_unwind(run).inspect_err(failed).ok()
+}
+
+fn run(seed: u64, totals: &mut audit::Totals) -> Option<Vec<String>> {
+    on_paused_time(seed, simulate(seed, totals))
 }
 
 fn chosen_seeds() -> Option<Vec<u64>> {

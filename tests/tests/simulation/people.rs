@@ -109,6 +109,7 @@ fn describe(update: &Update) -> String {
     let outcome = entry.turn_outcome().map(ToString::to_string).unwrap_or_default();
     match &entry.record {
         Record::TurnStarted(turn) => format!("started {} on {}", turn.turn_id, turn.executor_id),
+        Record::TurnResumed(turn) => format!("resumed {} on {}", turn.turn_id, turn.executor_id),
         Record::Input(input) => format!("input {} of {}", input.input_id, input.turn_id),
         Record::Event(it) => {
             format!("{:?} {} {} {outcome}", it.sequence, it.turn_id, it.event.tag())

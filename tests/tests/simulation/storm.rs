@@ -70,6 +70,12 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
                 machine.is_frozen.send_replace(false);
                 world.route(executor, random.usize(..2));
             }
+            9 if world.effects.is_some() => {
+                note("stopped in good order");
+                world.stop_executor(executor).await;
+                sleep(millis(&mut random, 3000)).await;
+                world.start_executor(executor, &mut random);
+            }
             _ => {
                 note("killed");
                 world.kill_executor(executor).await;

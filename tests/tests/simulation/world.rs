@@ -1,8 +1,10 @@
 //! Three executors and two harnesses on one store, and the ways to start and stop each.
 
+use crate::simulation::resuming::agent::{Effects, Worker};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
+use tokio_util::sync::CancellationToken;
 
 use bma_executor_sdk::executor::{Client, ClientHandle, ConnectionState};
 use bma_executor_sdk::harness::{Executor, Harness};
@@ -32,6 +34,8 @@ pub struct Machine {
     /// The harness that its connections lead to.
     pub route: Mutex<usize>,
     process: Mutex<Option<(JoinHandle<()>, ClientHandle)>>,
+    /// Stops the process in good order.
+    on_stop: Mutex<CancellationToken>,
 }
 
 #[derive(Default)]
@@ -45,6 +49,8 @@ pub struct World {
     pub weather: Arc<Weather>,
     /// A raw start that is repeated after a close is a new turn, so a run has one or the other.
     pub has_closes: bool,
+    /// If the agents resume their turns: what their effects have done.
+    pub effects: Option<Arc<Effects>>,
     store: FaultyStore,
     harnesses: Mutex<[Harness; 2]>,
     diary: Arc<Mutex<Diary>>,
@@ -57,7 +63,7 @@ fn new_harness(store: &FaultyStore, number: usize) -> Harness {
 }
 
 impl World {
-    pub fn new(random: &mut Rng) -> Self {
+    pub fn new(random: &mut Rng, effects: Option<Arc<Effects>>) -> Self {
         let weather = Arc::new(Weather::default());
         let dice = Mutex::new(random.fork());
         weather.has_store_faults.store(random.u8(..4) > 0, Relaxed);
@@ -75,11 +81,12 @@ impl World {
             disk: has_file.then(Arc::default),
             route: Mutex::new(0),
             process: Mutex::new(None),
+            on_stop: Mutex::default(),
         });
         let harnesses = Mutex::new([0, 1].map(|number| new_harness(&store, number)));
         let has_closes = random.u8(..3) > 0;
         let diary = Arc::new(Mutex::new(Diary::new()));
-        let world = Self { machines, weather, has_closes, store, harnesses, diary };
+        let world = Self { machines, weather, has_closes, effects, store, harnesses, diary };
         for executor in 0..EXECUTORS.len() {
             world.route(executor, random.usize(..2));
             world.start_executor(executor, random);
@@ -122,28 +129,51 @@ impl World {
     }
 
     pub fn start_executor(&self, executor: usize, random: &mut Rng) {
-        let Machine { network, is_frozen, disk, process, .. } = &self.machines[executor];
-        let agent = Talker::new(
-            self.diary.clone(),
-            is_frozen.subscribe(),
-            executor,
-            disk.is_some(),
-            random.fork(),
-        );
-        let mut client = Client::direct("", EXECUTORS[executor])
+        let Machine { network, is_frozen, disk, process, on_stop, .. } = &self.machines[executor];
+        let dice = random.fork();
+        let client = Client::direct("", EXECUTORS[executor])
             .link(network.link())
             .keep_trying()
             .reconnect_backoff(Duration::from_millis(50), seconds(1))
             .request_timeout(seconds(random.u64(3..10)))
             .event_window([1, 4][random.usize(..2)])
-            .serve_agent(agent, capability().with_history_rebuild(executor != 0));
+            .shutdown_grace(seconds(2));
+        let declared = capability().with_history_rebuild(executor != 0);
+        let mut client = match &self.effects {
+            Some(effects) => client.serve_agent(
+                Worker::new(effects.clone(), is_frozen.subscribe()),
+                declared.with_turn_resume(true),
+            ),
+            None => client.serve_agent(
+                Talker::new(
+                    self.diary.clone(),
+                    is_frozen.subscribe(),
+                    executor,
+                    disk.is_some(),
+                    dice,
+                ),
+                declared,
+            ),
+        };
         if let Some(disk) = disk {
             let mut dice = random.fork();
             client = client.outbox_storage(disk.mount(move || millis(&mut dice, 40)));
         }
         let handle = client.handle();
-        let task = tokio::spawn(async { panic!("the client stopped: {:?}", client.run().await) });
+        let stop = CancellationToken::new();
+        *on_stop.lock().unwrap() = stop.clone();
+        let task = tokio::spawn(async move {
+            let stopped = client.run_until(stop.cancelled()).await;
+            assert!(stopped.is_ok() && stop.is_cancelled(), "the client stopped: {stopped:?}");
+        });
         *process.lock().unwrap() = Some((task, handle));
+    }
+
+    pub async fn stop_executor(&self, executor: usize) {
+        let machine = &self.machines[executor];
+        machine.on_stop.lock().unwrap().cancel();
+        let (task, _) = machine.process.lock().unwrap().take().unwrap();
+        task.await.unwrap();
     }
 
     pub async fn kill_executor(&self, executor: usize) {

@@ -227,7 +227,7 @@ impl<A: AgentHandler> Adapter<A> {
         }
         while first.stop_cause().is_none()
             && first.has_lease()
-            && let Some(input) = first.inputs().peek_or_close()
+            && let Some(input) = first.inputs().peek_or_close().await
         {
             let turn = first.for_input(&input, &session_ref, is_first_here);
             if turn.has_spent_its_state() || is_first_here {

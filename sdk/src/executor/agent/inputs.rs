@@ -1,10 +1,12 @@
 //! Inputs that arrive in mid-turn.
 
 use bma_executor_rpc::debug_as;
+use bma_executor_rpc::resume::APPENDING_TURN;
 
 use super::link::TurnLink;
 use crate::executor::runtime::turn_waits::TurnWaits;
-use crate::protocol::types::TurnInputParams;
+use crate::protocol::methods::WorkingLogAppend;
+use crate::protocol::types::{TurnInputParams, WorkingLogAppendParams};
 
 /// The queue of a turn's later inputs, from [`Turn::inputs`](crate::executor::Turn::inputs). Each
 /// input goes to one reader. Dropping this does nothing; each input that is left unread gets a
@@ -42,22 +44,55 @@ impl Inputs {
     }
 
     /// The next input, or else closes the queue in the same step. End a model loop on its `None`:
-    /// the harness then puts any later input in a new turn.
+    /// the harness then puts any later input in a new turn. A resumed turn may yet be sent earlier inputs,
+    /// so its queue stays open, and they get runs of their own.
     #[must_use]
     pub fn next_or_close(&self) -> Option<TurnInputParams> {
         let next = self.link.waits(|waits| {
-            waits.close_inputs_if_none_waits();
+            if waits.turn().resumed().is_none() {
+                waits.close_inputs_if_none_waits();
+            }
             waits.pop_input()
         });
         next.ok()?
     }
 
-    pub(super) fn peek_or_close(&self) -> Option<TurnInputParams> {
+    pub(super) async fn peek_or_close(&self) -> Option<TurnInputParams> {
+        if self.link.turn().resumed().is_some() {
+            tokio::select! {
+                biased;
+                () = self.until_one_waits() => {}
+                () = self.until_none_is_owed() => {}
+            }
+        }
         let next = self.link.waits(|waits| {
             waits.close_inputs_if_none_waits();
             waits.peek_input().cloned()
         });
         next.ok()?
+    }
+
+    /// Or until none can come.
+    async fn until_one_waits(&self) {
+        loop {
+            let change = self.link.turn().changed();
+            if self
+                .link
+                .waits(|waits| waits.peek_input().is_some() || !waits.takes_input())
+                .unwrap_or(true)
+            {
+                return;
+            }
+            change.await;
+        }
+    }
+
+    /// Our harness puts off an empty append that names the turn until it has sent all the turn's inputs.
+    async fn until_none_is_owed(&self) {
+        let turn = self.link.turn();
+        let mut nothing = WorkingLogAppendParams::new(&**turn.session_id());
+        let _ = nothing.set_member(APPENDING_TURN, turn.turn_id().to_string().into());
+        let _ = turn.uplink().insist(|peer| Some(peer.call::<WorkingLogAppend>(&nothing))).await;
     }
 
     /// Says whether `input` was still the next.
