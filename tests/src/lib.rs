@@ -50,6 +50,8 @@ mod manual {
     struct Fleet;
     #[doc = include_str!("../../docs/hosting.md")]
     struct Hosting;
+    #[doc = include_str!("../../docs/resuming.md")]
+    struct Resuming;
     #[doc = include_str!("../../docs/running.md")]
     struct Running;
     #[doc = include_str!("../../docs/tools.md")]
