@@ -26,7 +26,7 @@ async fn model(Json(request): Json<Value>) -> String {
 }
 
 #[tokio::test]
-async fn an_agent_that_is_killed_in_mid_turn_knows_what_was_said() {
+async fn an_agent_that_is_killed_during_an_approval_goes_on_and_knows_what_was_said() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let folder = tempfile::tempdir().unwrap();
     let model_url = format!("http://{}", listener.local_addr().unwrap());
@@ -62,7 +62,8 @@ async fn an_agent_that_is_killed_in_mid_turn_knows_what_was_said() {
     agent.kill().await.unwrap();
 
     let _agent = start_agent();
-    line_with("came back without the session").await;
-    keyboard.write_all(b"pears\n").await.unwrap();
-    line_with("heard plums+wait+pears.").await;
+    line_with("has taken the turn up again").await;
+    keyboard.write_all(b"y\n").await.unwrap();
+    line_with("heard plums+wait+").await;
+    assert!(folder.path().join("a").exists());
 }

@@ -57,7 +57,7 @@ async fn format_1_of_a_turns_record_is_resumed_from_sqlite() -> Result<()> {
     let path = copy_fixture("resumable-1.sqlite", folder.path());
     in_time(check_fixture(SqliteStore::open(&path).await?)).await?;
     let left = rusqlite::Connection::open(path).unwrap().query_row(
-        "SELECT count(*) FROM entries",
+        "SELECT count(*) FROM entries WHERE CAST(id AS TEXT) GLOB 'work:*'",
         [],
         |row| row.get(0),
     );
