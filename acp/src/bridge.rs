@@ -9,13 +9,12 @@ use agent_client_protocol::v1::schema::{InitializeResponse, SessionId};
 use bma_executor_sdk::executor::{AgentError, AgentHandler, ClientHandle, OpenedTurn, Turn};
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentErrorCode, AgentHarnessCapability, AgentInputBlock, AgentInputBlockType,
-    AgentModel, AgentTurnConfig, EvaluatedPermissionType, InteractionKind,
-    JsonRpcErrorCode as Code, TurnStartParams,
+    AgentModel, AgentTurnConfig, InteractionKind, JsonRpcErrorCode as Code, TurnStartParams,
 };
 use tokio::time::timeout;
 
 use crate::agent::{Agent, Launcher, failure};
-use crate::calls::Policy;
+
 use crate::conversation::Conversation;
 use crate::inbox::lock;
 use crate::owners::Owners;
@@ -40,7 +39,7 @@ pub(crate) struct Bridge {
 type Slot = Arc<tokio::sync::Mutex<Option<Conversation>>>;
 /// For `run_turn`. A turn that the agent cannot serve is accepted and failed, since a refusal leaves
 /// no word in the log.
-struct Opening(Result<Arc<Policy>, AgentError>);
+struct Opening(Result<(), AgentError>);
 
 fn harness_id(hello: &InitializeResponse) -> &str {
     hello.agent_info.as_ref().map_or("acp", |info| &info.name)
@@ -77,21 +76,6 @@ fn texts_of(input: &[AgentInputBlock]) -> Result<Vec<String>, AgentError> {
         )),
     };
     input.iter().map(text).collect()
-}
-
-fn policy_of(params: &TurnStartParams) -> Result<Policy, AgentError> {
-    let Some(json) = params.metadata.as_ref().and_then(|all| all.get("tool_policy")) else {
-        return Ok(Policy::new());
-    };
-    let policy = serde_json::from_str::<Policy>(json).ok();
-    let policy = policy
-        .filter(|it| it.values().all(|verdict| EvaluatedPermissionType::known().contains(verdict)));
-    policy.ok_or_else(|| {
-        AgentError::protocol(
-            Code::INVALID_PARAMS,
-            "tool_policy must map names to allow, ask or deny",
-        )
-    })
 }
 
 fn refuse_supplied(config: &AgentTurnConfig) -> Result<(), AgentError> {
@@ -224,7 +208,7 @@ impl AgentHandler for Bridge {
         let session_id = &params.session_id;
         let config = params.config.as_deref().cloned().unwrap_or_default();
         texts_of(&params.input).and(refuse_supplied(&config))?;
-        let policy = Arc::new(policy_of(params)?);
+
         let cwd = self.cwd_for(&config)?;
         let sent_ref =
             params.executor_session_ref.clone().filter(|it| !it.is_empty()).map(SessionId::new);
@@ -256,7 +240,7 @@ impl AgentHandler for Bridge {
         }
         lock(&self.owners).claim(session_id, slot.as_ref().map(Conversation::id))?;
         match opened {
-            Ok(opened) => Ok(opened?.with_state(Opening(Ok(policy)))),
+            Ok(opened) => Ok(opened?.with_state(Opening(Ok(())))),
             Err(error) => {
                 let known =
                     sent_ref.or(slot.as_ref().map(|it| it.id().clone())).map(|id| id.to_string());
@@ -270,7 +254,7 @@ impl AgentHandler for Bridge {
     }
 
     async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
-        let policy = turn.take_state::<Opening>().ok_or("the turn was not opened")?.0?;
+        turn.take_state::<Opening>().ok_or("the turn was not opened")?.0?;
         let slot = self.slot(turn.session_id());
         let mut slot = slot.lock().await;
         let conversation = slot.as_mut().ok_or("the session was not opened")?;
@@ -278,7 +262,7 @@ impl AgentHandler for Bridge {
         while let Some(blocks) = input.filter(|_| turn.stop_cause().is_none()) {
             let texts = texts_of(&blocks)?;
             let texts = [conversation.take_preface(&turn).await?, texts].concat();
-            prompt::run(conversation, &turn, texts, policy.clone()).await?;
+            prompt::run(conversation, &turn, texts).await?;
             if turn.stop_cause().is_some() {
                 break;
             }

@@ -1,7 +1,7 @@
 //! The tool calls of one prompt. An agent tells of each in pieces, and may yet ask for permission
 //! once it has said that the call is running. So a call is logged as late as it can be.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,12 +23,8 @@ const HELD_FOR: Duration = Duration::from_secs(1);
 const MAX_OPEN: usize = 64;
 const MAX_FINISHED: usize = 1024;
 
-/// A turn's `tool_policy`, by tool name.
-pub(crate) type Policy = BTreeMap<String, Permission>;
-
 pub(crate) struct Calls {
     turn: Turn,
-    policy: Arc<Policy>,
     /// In the order in which the agent first named them.
     open: Vec<Call>,
     finished: VecDeque<ToolCallId>,
@@ -108,7 +104,7 @@ impl Call {
 
     async fn log(&mut self, turn: &Turn, permission: Permission) -> Result<Arc<ToolCall>> {
         self.due = None;
-        let logged = turn.tool_call(self.name(), self.input.clone(), permission).await?;
+        let logged = turn.report_tool_call(self.name(), self.input.clone(), permission).await?;
         Ok(self.logged.insert(logged.into()).clone())
     }
 
@@ -140,8 +136,8 @@ impl Call {
 }
 
 impl Calls {
-    pub(crate) fn new(turn: Turn, policy: Arc<Policy>) -> Self {
-        Self { turn, policy, open: Vec::new(), finished: VecDeque::new() }
+    pub(crate) fn new(turn: Turn) -> Self {
+        Self { turn, open: Vec::new(), finished: VecDeque::new() }
     }
 
     /// Whether an update of it would be a call's first news.
@@ -204,7 +200,7 @@ impl Calls {
             Err("The agent asked for permission first. The call follows again.".to_owned()),
         )
         .await?;
-        let permission = self.policy.get(&call.name()).cloned().unwrap_or(Permission::Ask);
+        let permission = turn.tool_policy().get(&call.name()).cloned().unwrap_or(Permission::Ask);
         let logged = call.log(&turn, permission.clone()).await?;
         if permission != Permission::Ask {
             question.answer(permission == Permission::Allow);

@@ -1,6 +1,5 @@
 //! One prompt, from sending it to what its ending means for the turn.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use agent_client_protocol::v1::schema::{PromptRequest, PromptResponse, StopReason};
@@ -12,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::agent::failure;
-use crate::calls::Policy;
+
 use crate::conversation::Conversation;
 use crate::inbox::Mailbox;
 use crate::settings::Settings;
@@ -28,7 +27,6 @@ pub(crate) async fn run(
     conversation: &mut Conversation,
     turn: &Turn,
     texts: Vec<String>,
-    policy: Arc<Policy>,
 ) -> Result<(), AgentError> {
     let agent = conversation.agent().clone();
     let id = conversation.id().clone();
@@ -42,7 +40,7 @@ pub(crate) async fn run(
             .await
     };
     let logged = async {
-        let transcript = Transcript::new(turn, policy);
+        let transcript = Transcript::new(turn);
         record(mailbox, transcript, conversation.settings(), &on_answer)
             .await
             .inspect_err(|_| on_failure.cancel())

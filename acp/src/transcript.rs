@@ -1,7 +1,5 @@
 //! One prompt's updates, as a turn's events in the agent's order.
 
-use std::sync::Arc;
-
 use agent_client_protocol::v1::schema::{
     ContentChunk, MessageId, SessionUpdate, ToolCallStatus, ToolCallUpdate,
 };
@@ -9,7 +7,7 @@ use bma_executor_sdk::Result;
 use bma_executor_sdk::executor::{MessageStream, Turn};
 use tokio::time::Instant;
 
-use crate::calls::{Calls, Policy};
+use crate::calls::Calls;
 use crate::inbox::Item;
 use crate::settings::Settings;
 use crate::text::{self, MAX_TEXT_BYTES};
@@ -37,10 +35,10 @@ pub(crate) struct Transcript {
 }
 
 impl Transcript {
-    pub(crate) fn new(turn: &Turn, policy: Arc<Policy>) -> Self {
+    pub(crate) fn new(turn: &Turn) -> Self {
         Self {
             turn: turn.clone(),
-            calls: Calls::new(turn.clone(), policy),
+            calls: Calls::new(turn.clone()),
             stream: None,
             plan: String::new(),
         }

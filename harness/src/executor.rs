@@ -16,8 +16,8 @@ use bma_executor_rpc::{Error, Result, check_direction, debug_as};
 use super::cluster::messages::CallMode;
 use super::cluster::remote::{Remote, require_fresh};
 use super::session::absent_agent;
+use super::session::destination::Destination;
 use super::session::handle::Session;
-use super::session::sending::Destination;
 #[cfg(feature = "tools")]
 use super::tools::session::ToolSession;
 

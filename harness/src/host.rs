@@ -27,8 +27,8 @@ use super::serve::dispatch::RESERVED;
 use super::serve::gate::{Authenticator, Gate, Identity};
 use super::serve::server::Server;
 use super::session::catalog::{self, SessionPage};
+use super::session::destination::Destination;
 use super::session::handle::Session;
-use super::session::sending::Destination;
 use super::stats::{self, Stats};
 
 /// Hosts executors, and keeps one ordered log per session. Clones share it. Dropping it does not
@@ -190,7 +190,8 @@ impl Harness {
         self.server.clone().pair(Identity::new(executor_id))
     }
 
-    /// A route on which executors connect: `Router::new().route("/executors", harness.axum_route()?)`.
+    /// A route on which executors connect, and below which they fetch files:
+    /// `Router::new().nest_service("/executors", harness.axum_route()?)`.
     /// Have the server set `TCP_NODELAY`, or deltas can wait for the network's acks.
     ///
     /// # Errors

@@ -21,12 +21,13 @@ mod tools;
 
 pub use self::executor::Executor;
 pub use self::host::{Harness, HarnessBuilder};
-pub use self::ledger::entry::{Entry, Record, StartedTurn, StoredEvent};
+pub use self::ledger::entry::{Entry, Record, StartedTurn, StoredEvent, TurnUsage};
 pub use self::log::subscription::{Subscription, Update};
 pub use self::platform::{AgentPlatform, InterruptedTurn, Resumption};
 pub use self::pool::Pool;
 pub use self::serve::gate::{Authenticator, Identity};
 pub use self::session::catalog::{SessionInfo, SessionPage};
+pub use self::session::compacting::CompactOptions;
 pub use self::session::handle::{Pending, Session};
 pub use self::session::message::{Sent, UserMessage};
 pub use self::stats::Stats;

@@ -7,8 +7,8 @@ use bma_executor_rpc::debug_as;
 use super::cluster::members::Members;
 use super::cluster::placement::Placement;
 use super::executor::Executor;
+use super::session::destination::Destination;
 use super::session::handle::Session;
-use super::session::sending::Destination;
 
 /// The connected agents of every process, from [`Harness::pool`](super::Harness::pool). Dropping it
 /// does nothing.

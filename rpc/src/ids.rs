@@ -31,6 +31,11 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The SHA-256 digest, as the protocol writes it.
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
+}
+
 /// An id, a token or a URL without what pasting it, or reading it from a file, leaves around it.
 pub fn trimmed(setting: &str) -> &str {
     setting.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')

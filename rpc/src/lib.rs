@@ -7,9 +7,11 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod close;
+pub mod compaction;
 mod driver;
 mod error;
 pub mod events;
+pub mod files;
 mod flight;
 mod frame;
 pub mod ids;
@@ -28,6 +30,7 @@ pub mod time;
 pub mod tls;
 pub mod tool_calls;
 pub mod untrusted;
+pub mod usage;
 
 pub use driver::{Inbound, drive};
 pub use error::{Error, ErrorExt, ErrorKind, Result};

@@ -6,3 +6,5 @@ pub const INPUT_NOT_TAKEN: &str = "input_not_taken";
 pub const SHUTTING_DOWN: &str = "shutting_down";
 /// A message's settings are not those of the running turn.
 pub const SETTINGS_DIFFER: &str = "settings_differ";
+/// A refusal of a message or of a compaction, while the session's compaction is not settled.
+pub const COMPACTING: &str = "compacting";

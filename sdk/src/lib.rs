@@ -30,6 +30,7 @@
 //! | `postgres` | The harness's PostgreSQL store |
 //! | `axum08` | The harness as a route of an axum 0.8 app |
 //! | `tools` | Typed tools, and assigned sessions with their tool calls |
+//! | `mcp` | A client for the tools that the platform supplies |
 //! | `regenerate` | Bindings made during the build, from `BMA_CONTRACT_DIR` if that is set |
 //!
 //! All that is `async` here needs a tokio runtime with its timers on.
@@ -47,4 +48,5 @@ pub mod tools;
 pub use bma_executor_harness as harness;
 pub use bma_executor_protocol as protocol;
 pub use bma_executor_rpc::events::{BlockText, text_content};
+pub use bma_executor_rpc::usage::{Tokens, Usage};
 pub use bma_executor_rpc::{Error, ErrorKind, Link, MethodHandler, Result};

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use bma_executor_protocol::capability::Capability;
-use bma_executor_protocol::methods::{Method, MethodInfo, TurnStart};
+use bma_executor_protocol::methods::{Method, MethodInfo, SessionCompact, TurnStart};
 use bma_executor_protocol::stubs::Refusal;
 use bma_executor_protocol::types::{
     AgentCapability, AgentInputBlock, AgentInputBlockType, Capabilities, ExecutorInfo,
@@ -37,6 +37,10 @@ impl Presence {
     /// Whether it can resume a turn that another executor began, and the other way round.
     pub(crate) fn can_exchange_turns(&self) -> bool {
         self.can_resume() && self.agent().is_some_and(|agent| agent.working_log == Some(true))
+    }
+
+    pub(crate) fn can_compact(&self) -> bool {
+        self.check_method(SessionCompact::INFO).is_ok()
     }
 
     pub(crate) fn check_method(&self, method: &MethodInfo) -> Result<()> {

@@ -87,6 +87,7 @@ impl<M: Recorded> Call<M> {
             intent: self.intent,
             reach: self.reach,
             has_closed_first: self.has_closed_first,
+            can_compact: self.connection.presence().is_some_and(|presence| presence.can_compact()),
         }
     }
 

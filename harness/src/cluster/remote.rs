@@ -175,6 +175,12 @@ fn send_here(members: &Arc<Members>, request: Request) -> Result<Answer> {
             m::SessionClose::NAME => {
                 return with_steps::<m::SessionClose>(members, connection, &request);
             }
+            m::SessionCompact::NAME => {
+                return with_steps::<m::SessionCompact>(members, connection, &request);
+            }
+            m::SessionCompactCancel::NAME => {
+                return with_steps::<m::SessionCompactCancel>(members, connection, &request);
+            }
             m::InteractionResponse::NAME => {
                 return with_steps::<m::InteractionResponse>(members, connection, &request);
             }

@@ -7,7 +7,7 @@ use bma_executor_protocol::types::{
     AgentInputBlock, AgentTurnConfig, JsonRpcErrorCode as Code, TurnStartResult,
 };
 use bma_executor_rpc::ids::MAX_ID_BYTES;
-use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, reasons};
 
 use super::attempts::Ordinal;
 use super::conversation::Stage;
@@ -28,6 +28,8 @@ pub(crate) struct Attempt<'a, M: Method> {
     pub(crate) reach: Option<Reach>,
     /// Whether the executor has just closed the session, as [`Plan::CloseFirst`] asked.
     pub(crate) has_closed_first: bool,
+    /// Whether the executor has declared `context_maintenance`.
+    pub(crate) can_compact: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,12 +88,17 @@ pub(super) fn is_unknown(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Protocol)
 }
 
-fn was_not_sent(error: &Error) -> bool {
+pub(super) fn was_not_sent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Offline | ErrorKind::Storage)
 }
 
 pub(crate) fn require_no_open_turn(ledger: &Ledger) -> Result<()> {
     ledger.holder().map_or(Ok(()), |_| Err(Error::refused(Code::CONFLICT, "a turn is open")))
+}
+
+pub(super) fn compacting() -> Error {
+    Error::refused(Code::CONFLICT, "the session is being compacted")
+        .with_reason(reasons::COMPACTING)
 }
 
 pub(super) fn attach_if_owner(
@@ -129,6 +136,12 @@ impl Recorded for m::TurnStart {
                 return conflict("the message is in the log");
             } else if ledger.turns().turn_holding(&attempt.params.input_id).is_some() {
                 return conflict("the message was sent to another turn");
+            } else if attempt.can_compact
+                && ledger.compactions().unsettled().is_some()
+                && !ledger.turns().is_open(turn_id)
+            {
+                // Any other executor goes by the whole history, so the outcome does not concern it.
+                return Err(compacting());
             }
         }
         if !is_owner {

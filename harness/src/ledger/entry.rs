@@ -7,14 +7,15 @@ use std::time::SystemTime;
 
 use bma_executor_protocol::types::{
     AgentCustomToolResultParams, AgentErrorCode, AgentEvent, InteractionCancelParams,
-    InteractionRequestParams, InteractionResponseParams, SessionEndedParams, StopReasonType,
-    TurnInputParams, TurnOutcome,
+    InteractionRequestParams, InteractionResponseParams, SessionCompactResult, SessionEndedParams,
+    StopReasonType, TurnInputParams, TurnOutcome,
 };
 use bma_executor_rpc::Result;
 use bma_executor_rpc::events::{failure_events, idle_event};
 use bma_executor_rpc::ids::{new_id, require_ids};
 use bma_executor_rpc::json::{decode, require, to_json};
 use bma_executor_rpc::time::{from_micros, timestamp};
+use bma_executor_rpc::usage::{self, USAGE_MEMBER, Usage};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -66,6 +67,10 @@ pub enum Record {
     InteractionCanceled(Arc<InteractionCancelParams>),
     /// The application gave this result of a custom tool. It is logged before the agent gets it.
     CustomToolResult(Arc<AgentCustomToolResultParams>),
+    /// The tokens that a turn used, if its agent reported any. It comes just before the turn's last events.
+    TurnUsage(Arc<TurnUsage>),
+    /// The agent has replaced the conversation so far by a summary. The log keeps all of it.
+    Compacted(Arc<SessionCompactResult>),
     /// The conversation ended. A later turn begins a new one.
     SessionClosed(Arc<SessionEndedParams>),
     /// The JSON of an entry that this release cannot read.
@@ -84,6 +89,16 @@ pub struct StartedTurn {
     pub turn_id: String,
     /// Who runs it.
     pub executor_id: String,
+}
+
+/// The tokens of one turn.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TurnUsage {
+    /// The turn.
+    pub turn_id: String,
+    /// The sum of what its agent reported.
+    pub usage: Usage,
 }
 
 /// An agent event with its ids.
@@ -127,6 +142,8 @@ enum Member {
     InteractionAnswered,
     InteractionCanceled,
     CustomToolResult,
+    TurnUsage,
+    Compacted,
     SessionClosed,
     /// In microseconds since 1970.
     At,
@@ -179,6 +196,8 @@ impl<'a> Parts<'a> {
             Member::InteractionAnswered => self.read().map(Record::InteractionAnswered),
             Member::InteractionCanceled => self.read().map(Record::InteractionCanceled),
             Member::CustomToolResult => self.read().map(Record::CustomToolResult),
+            Member::TurnUsage => self.read().map(Record::TurnUsage),
+            Member::Compacted => self.read().map(Record::Compacted),
             Member::SessionClosed => self.read().map(Record::SessionClosed),
             Member::At | Member::Unknown => None,
         }
@@ -238,6 +257,7 @@ impl<'a> UnreadEvent<'a> {
 pub(crate) struct Received {
     stored: Arc<StoredEvent>,
     json: Box<RawValue>,
+    usage: Usage,
 }
 
 impl Received {
@@ -249,11 +269,19 @@ impl Received {
         require(key_bytes <= 800, "idempotency_key has at most 200 characters")?;
         require(stored.sequence >= Some(1), "sequence starts at 1")?;
         require(AgentEvent::known_tags().contains(&stored.event.tag()), "that is no agent event")?;
-        Ok(Self { stored: stored.into(), json: params.to_owned() })
+        // Asking for a member writes the whole event anew, and few events have this one.
+        let may_have_usage = params.get().contains(USAGE_MEMBER);
+        let usage =
+            usage::read_member(may_have_usage.then(|| stored.event.member(USAGE_MEMBER)).flatten());
+        Ok(Self { stored: stored.into(), json: params.to_owned(), usage })
     }
 
     pub(crate) fn stored(&self) -> &Arc<StoredEvent> {
         &self.stored
+    }
+
+    pub(crate) fn usage(&self) -> &Usage {
+        &self.usage
     }
 
     pub(crate) fn json(&self) -> &RawValue {
@@ -337,6 +365,8 @@ impl Record {
                 write(Member::InteractionCanceled, body, received, at)
             }
             Self::CustomToolResult(body) => write(Member::CustomToolResult, body, received, at),
+            Self::TurnUsage(body) => write(Member::TurnUsage, body, received, at),
+            Self::Compacted(body) => write(Member::Compacted, body, received, at),
             Self::SessionClosed(body) => write(Member::SessionClosed, body, received, at),
             Self::Unreadable { json } => json.clone(),
         }

@@ -86,7 +86,10 @@ impl<'a> PageBuilder<'a> {
         require(after >= 0, "after starts at 0")?;
         require((1..=MAX_EVENTS).contains(&limit), "limit is from 1 to 500")?;
         reports::require_owner(caller, ledger, draft)?;
-        if !ledger.turns().is_open(&params.turn_id) {
+        // A compaction has no turn, and gives its own id.
+        if !ledger.turns().is_open(&params.turn_id)
+            && !ledger.compactions().is_unsettled(&params.turn_id)
+        {
             return Err(Error::refused(Code::SESSION_NOT_ACTIVE, "the turn is not open")
                 .with_reason("turn_inactive"));
         }

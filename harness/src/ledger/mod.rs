@@ -4,10 +4,13 @@
 pub(super) mod answers;
 pub(super) mod attempts;
 pub(super) mod calls;
+pub(super) mod compaction;
+pub(super) mod compaction_calls;
 pub(super) mod conversation;
 pub(super) mod digest;
 pub(super) mod draft;
 pub(super) mod entry;
+pub(super) mod files;
 pub(super) mod history;
 mod inputs;
 mod numbering;

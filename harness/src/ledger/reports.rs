@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::conversation::Stage;
 use super::draft::Draft;
-use super::entry::{Received, Record, StoredEvent};
+use super::entry::{Received, Record};
 use super::owner::{Caller, Owner};
 use super::resume;
 use super::state::Ledger;
@@ -42,24 +42,25 @@ pub(crate) fn event(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>
     if draft.knows(&key) {
         // It takes its sequence, and is not stored again.
     } else if is_open {
-        follow(stored, ledger, draft)?;
+        follow(event, ledger, draft)?;
         if let Some(resumable) = ledger.turns_mut().resumable_mut(&stored.turn_id) {
             resumable.note_new_event();
         }
         draft.append_as(Record::Event(stored.clone()), Some(key), Some(event.json()));
     } else {
         ledger.note_late_event(stored);
+        ledger.add_usage(event.usage());
         draft.append_as(Record::LateEvent(stored.clone()), Some(key), Some(event.json()));
     }
     Ok(ledger.numbering_mut().ack_next())
 }
 
 /// What an event of an open turn does to the ledger.
-fn follow(stored: &StoredEvent, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<()> {
+fn follow(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Result<()> {
+    let stored = event.stored();
     match &stored.event {
         AgentEvent::SessionStatusIdle(idle) => {
             resume::require_all_inputs_taken(&stored.turn_id, &idle.turn_outcome, ledger, draft)?;
-            ledger.end_turn(&stored.turn_id, draft);
         }
         AgentEvent::AgentToolResult(result) => {
             _ = ledger.waits_mut().end(&result.tool_use_id, WaitKind::CustomCall)
@@ -73,6 +74,12 @@ fn follow(stored: &StoredEvent, ledger: &mut Ledger, draft: &mut Draft<'_>) -> R
             ledger.waits_mut().add(&stored.event_id, &stored.turn_id, draft.next_position(), None);
         }
         _ => {}
+    }
+    // Only now, since an event that is refused comes again.
+    ledger.add_usage(event.usage());
+    ledger.turns_mut().add_usage(&stored.turn_id, event.usage());
+    if stored.is_idle() {
+        ledger.end_turn(&stored.turn_id, draft);
     }
     Ok(())
 }

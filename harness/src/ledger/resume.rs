@@ -210,10 +210,13 @@ pub(crate) fn store_input(
     let is_logged = draft.position_of(key.clone()).is_some();
     // The executor would keep it waiting behind a later turn's start.
     let is_only_turn = ledger.turns().ids().count() == 1;
+    // A turn with skills takes no further input.
+    let config = ledger.turns().config_of(&input.turn_id, |held| draft.whole_input(held));
+    let has_skills = config.is_some_and(|config| config.input_skills.is_some());
     let Some(resumable) = ledger.turns_mut().resumable_mut(&input.turn_id) else {
         return Ok(false);
     };
-    if is_logged || resumable.is_canceled() || !is_only_turn {
+    if is_logged || has_skills || resumable.is_canceled() || !is_only_turn {
         return Ok(false);
     }
     if !resumable.count_stored_input() {

@@ -6,12 +6,14 @@ use bma_executor_protocol::types::{
     InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
 };
 use bma_executor_rpc::json::Unknown;
+use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+use super::compaction::Compactions;
 use super::conversation::{Conversation, Stage, WorkingLogName};
 use super::draft::{Draft, input_key};
-use super::entry::{Record, StartedTurn, StoredEvent};
+use super::entry::{Record, StartedTurn, StoredEvent, TurnUsage};
 use super::numbering::Numbering;
 use super::owner::{Caller, FormerOwners, Owner};
 use super::resumable::{Loss, Resumable};
@@ -51,6 +53,14 @@ pub(crate) struct Ledger {
     turns: OpenTurns,
     #[serde(default, skip_serializing_if = "Waits::is_empty")]
     waits: Waits,
+    #[serde(default, skip_serializing_if = "Compactions::is_unused")]
+    compactions: Compactions,
+    /// Of all its turns and compactions.
+    #[serde(default, skip_serializing_if = "Usage::is_empty")]
+    usage: Usage,
+    /// Whether it may have a list of files in the store.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_files: bool,
     #[serde(flatten)]
     times: Times,
     #[serde(flatten)]
@@ -139,6 +149,30 @@ impl Ledger {
 
     pub(crate) fn waits_mut(&mut self) -> &mut Waits {
         &mut self.waits
+    }
+
+    pub(crate) fn compactions(&self) -> &Compactions {
+        &self.compactions
+    }
+
+    pub(crate) fn compactions_mut(&mut self) -> &mut Compactions {
+        &mut self.compactions
+    }
+
+    pub(crate) fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    pub(crate) fn add_usage(&mut self, usage: &Usage) {
+        self.usage.add_all(usage);
+    }
+
+    pub(crate) fn has_files(&self) -> bool {
+        self.has_files
+    }
+
+    pub(crate) fn expect_files(&mut self) {
+        self.has_files = true;
     }
 
     pub(crate) fn former_owners(&self) -> &FormerOwners {
@@ -444,6 +478,10 @@ impl Ledger {
 
     /// All but the idle event, which comes last.
     pub(crate) fn end_turn(&mut self, turn_id: &str, draft: &mut Draft<'_>) {
+        if let Some(usage) = self.turns.usage_of(turn_id).cloned() {
+            let used = TurnUsage { turn_id: turn_id.to_owned(), usage };
+            draft.append(Record::TurnUsage(used.into()), None);
+        }
         self.turns.remove(turn_id);
         for id in self.waits.end_all_of(turn_id) {
             draft.cancel_interaction(&id, InteractionCancelReason::TurnCanceled);
@@ -503,6 +541,7 @@ impl Ledger {
         self.numbering.begin_epoch(draft.next_position());
         if self.conversation.stage().is_closing() {
             self.former_owners.clear_ids();
+            self.compactions = Compactions::default();
         }
         let ended = SessionEndedParams::new(reason, draft.session_id());
         draft.append(Record::SessionClosed(ended.into()), None);

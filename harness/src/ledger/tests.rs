@@ -55,6 +55,7 @@ impl Session {
     ) -> Result<Plan<M::Result>> {
         let id = &bma_executor_rpc::ids::new_id("call");
         let attempt = Attempt::<M> {
+            can_compact: false,
             to,
             params,
             id,
@@ -181,6 +182,7 @@ fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
     let refusals = ["starting", "logged", "new"].map(|input_id| {
         let params = &TurnInputParams::new(Vec::new(), input_id, "s", "t");
         let attempt = Attempt::<TurnInput> {
+            can_compact: false,
             to: on(0, 1),
             params,
             id: "call",

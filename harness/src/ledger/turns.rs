@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bma_executor_protocol::types::{AgentTurnConfig, TurnInputParams, TurnStartParams};
 use bma_executor_rpc::json::{Unknown, to_json};
+use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,8 @@ struct OpenTurn {
     /// is parked like any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     config: Option<HeldInput>,
+    #[serde(default, skip_serializing_if = "Usage::is_empty")]
+    usage: Usage,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -226,6 +229,16 @@ impl OpenTurns {
         }
     }
 
+    pub(crate) fn usage_of(&self, turn_id: &str) -> Option<&Usage> {
+        self.get(turn_id).map(|turn| &turn.usage).filter(|usage| !usage.is_empty())
+    }
+
+    pub(crate) fn add_usage(&mut self, turn_id: &str, usage: &Usage) {
+        if let Some(turn) = self.get_mut(turn_id) {
+            turn.usage.add_all(usage);
+        }
+    }
+
     pub(crate) fn hold_the_session(&self) -> bool {
         self.0.iter().any(|turn| turn.doubt() != Some(Doubt::Lapsed))
     }
@@ -278,6 +291,7 @@ impl OpenTurns {
             start: Some(start),
             settings: SettingsDigest::new(turn_id, params),
             inputs: Vec::new(),
+            usage: Usage::default(),
             unknown: Unknown::new(),
         });
         Ok(())

@@ -76,7 +76,10 @@ pub(crate) fn access(
     draft: &mut Draft<'_>,
 ) -> Result<Access> {
     reports::require_owner(caller, ledger, draft)?;
-    if let Use::Append { turn_id: Some(turn_id) } = wanted {
+    // A compaction has no turn, and gives its own id.
+    if let Use::Append { turn_id: Some(turn_id) } = wanted
+        && !ledger.compactions().is_unsettled(turn_id)
+    {
         reports::require_open(turn_id, ledger, draft)?;
     }
     let interrupted = ledger.turns().resumable().filter(|(_, resumable)| !resumable.is_running());

@@ -91,6 +91,29 @@ async fn find_start(log: &SessionLog, end: u64) -> Result<u64> {
     noted.await
 }
 
+/// The id of the present conversation's latest message, if it has one.
+pub(crate) async fn last_input_id(log: &SessionLog, ledger: &Ledger) -> Result<Option<String>> {
+    let first = ledger.conversation().history_start().unwrap_or(0);
+    let mut end = ledger.next_position();
+    while end > first {
+        let start = end.saturating_sub(FEW).max(first);
+        let mut found = None;
+        let mut reader = Reader::new(log, start..end);
+        while let Some(entries) = reader.next().await? {
+            for (_, json) in entries {
+                if let Record::Input(input) = Record::from_json(&json) {
+                    found = Some(input.input_id.clone());
+                }
+            }
+        }
+        if found.is_some() {
+            return Ok(found);
+        }
+        end = start;
+    }
+    Ok(None)
+}
+
 /// The executors other than its owner that have had the present conversation. The ledger names the
 /// latest few, and the log all.
 pub(crate) async fn earlier_owners(

@@ -1,5 +1,6 @@
 //! A session's queue of steps, its commits and its subscribers.
 
+pub(super) mod files;
 pub(super) mod history;
 pub(super) mod logs;
 pub(super) mod notices;

@@ -1,5 +1,5 @@
-//! A session's records in the store: its state, its log, its parked inputs, its working log, and
-//! their removal.
+//! A session's records in the store: its state, its log, its parked inputs, its working log, its
+//! files, and their removal.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use bma_executor_rpc::Result;
 use bma_executor_rpc::json::to_json;
 use serde::{Deserialize, Serialize};
 
+use super::files::Files;
 use super::notices::NoticeQueue;
 use super::storage::{SESSION_PREFIX, Storage};
 use crate::ledger::conversation::WorkingLogName;
@@ -24,6 +25,8 @@ struct Tombstone {
     deleted_with_parked: Vec<Arc<str>>,
     #[serde(default)]
     working_log: Option<WorkingLogName>,
+    #[serde(default)]
+    has_files: bool,
 }
 
 pub(crate) struct Records {
@@ -59,6 +62,10 @@ impl Records {
         Ok(())
     }
 
+    pub(crate) fn files(&self, created_at: Option<u64>) -> Files {
+        Files::new(&self.storage, self.id(), created_at)
+    }
+
     fn parking_id(&self, name: &str) -> String {
         format!("input:{}:{}:{name}", self.id().len(), self.id())
     }
@@ -87,6 +94,9 @@ impl Records {
         }
         if let Some(name) = tombstone.working_log {
             self.erase_working_log(name).await?;
+            if tombstone.has_files {
+                self.files(name.created_at).erase_all().await?;
+            }
         }
         self.storage.erase(&self.store_id, stored.version).await.map(|()| None)
     }
@@ -110,6 +120,7 @@ impl Records {
         let tombstone = Tombstone {
             deleted_with_parked: ledger.turns().parked().collect(),
             working_log: Some(ledger.working_log()),
+            has_files: ledger.has_files(),
         };
         self.commit(Commit {
             active_at: Some(DELETED_AT),

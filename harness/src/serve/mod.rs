@@ -1,6 +1,7 @@
 //! The ways in, and what an executor may ask once it is in.
 
 pub(super) mod dispatch;
+mod downloads;
 pub(super) mod gate;
 mod handlers;
 pub(super) mod server;

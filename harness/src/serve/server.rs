@@ -1,4 +1,5 @@
-//! The ways in: listeners, accepted streams and in-process links, each through the upgrade.
+//! The ways in: listeners, accepted streams and in-process links, each with one HTTP request, for the
+//! upgrade or for a file.
 
 use std::io;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use bma_executor_rpc::ids::is_valid_id;
 use bma_executor_rpc::{
     BoxStream, Error, ErrorExt, ErrorKind, Link, Peer, Result, Role, Routes, Socket,
 };
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -19,11 +21,12 @@ use tokio_tungstenite::tungstenite::handshake::server::{
     Request, Response, create_response, write_response,
 };
 use tokio_tungstenite::tungstenite::http::header::{
-    AUTHORIZATION, CONTENT_LENGTH, SEC_WEBSOCKET_PROTOCOL,
+    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_PROTOCOL,
 };
-use tokio_tungstenite::tungstenite::http::{HeaderValue, StatusCode};
+use tokio_tungstenite::tungstenite::http::{self, HeaderValue, StatusCode};
 
 use super::dispatch::MAX_IN_FLIGHT;
+use super::downloads::{Chunks, FileRoute};
 use super::gate::{Gate, Identity};
 use super::handlers::Handlers;
 use super::socket;
@@ -50,6 +53,12 @@ pub(crate) struct Server {
     hooks: Arc<dyn Hooks>,
     routes: Arc<Routes<Executor>>,
     lobby: Arc<Semaphore>,
+}
+
+/// What a request that is not refused gets.
+enum Granted {
+    Upgrade(Admitted),
+    File(http::Response<Chunks>),
 }
 
 struct Admitted {
@@ -127,17 +136,20 @@ impl Server {
         Ok(axum::routing::get(async move |mut request: axum::extract::Request| {
             let upgrading = hyper::upgrade::on(&mut request);
             let request = request.map(drop);
-            let verdict = timeout(UPGRADE_TIMEOUT, self.judge_upgrade(&request, None)).await;
-            let verdict = verdict.unwrap_or(Err(StatusCode::SERVICE_UNAVAILABLE));
-            let response = verdict.map_or_else(refusal, |admitted| {
-                let response = admitted.response.clone();
-                tokio::spawn(async move {
-                    let stream = Box::new(hyper_util::rt::TokioIo::new(upgrading.await?));
-                    self.attend(stream, Vec::new(), &admitted).await;
-                    hyper::Result::Ok(())
-                });
-                response
-            });
+            let verdict = timeout(UPGRADE_TIMEOUT, self.judge(&request, None)).await;
+            let response = match verdict.unwrap_or(Err(StatusCode::SERVICE_UNAVAILABLE)) {
+                Ok(Granted::File(file)) => return file.map(axum::body::Body::from_stream),
+                Ok(Granted::Upgrade(admitted)) => {
+                    let response = admitted.response.clone();
+                    tokio::spawn(async move {
+                        let stream = Box::new(hyper_util::rt::TokioIo::new(upgrading.await?));
+                        self.attend(stream, Vec::new(), &admitted).await;
+                        hyper::Result::Ok(())
+                    });
+                    response
+                }
+                Err(status) => refusal(status),
+            };
             response.map(|()| axum::body::Body::empty())
         }))
     }
@@ -149,14 +161,28 @@ impl Server {
         place: Option<OwnedSemaphorePermit>,
     ) -> Result<()> {
         self.tasks().check_running()?;
-        let upgraded = timeout(UPGRADE_TIMEOUT, Box::pin(self.upgrade(&mut stream, known))).await;
+        let answered = timeout(UPGRADE_TIMEOUT, Box::pin(self.answer(&mut stream, known))).await;
         drop(place);
-        let failed = |error| Error::caused(ErrorKind::Refused, "the upgrade failed", error);
-        let (admitted, unread) =
-            upgraded.unwrap_or_else(|late| Err(late.into())).map_err(failed)?;
-        // In a task, so that the connection outlives a dropped call.
-        let _ = tokio::spawn(async move { self.attend(stream, unread, &admitted).await }).await;
-        Ok(())
+        let failed = |error| Error::caused(ErrorKind::Refused, "the request failed", error);
+        match answered.unwrap_or_else(|late| Err(late.into())).map_err(failed)? {
+            (Granted::Upgrade(admitted), unread) => {
+                // In a task, so that the connection outlives a dropped call.
+                let _ =
+                    tokio::spawn(async move { self.attend(stream, unread, &admitted).await }).await;
+                Ok(())
+            }
+            (Granted::File(file), _) => {
+                Box::pin(self.send_body(file.into_body(), stream)).await.map_err(failed)
+            }
+        }
+    }
+
+    async fn send_body(&self, mut chunks: Chunks, mut stream: BoxStream) -> io::Result<()> {
+        let patience = self.members.settings().request_timeout;
+        while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
+            timeout(patience, stream.write_all(&chunk)).await??;
+        }
+        timeout(patience, stream.shutdown()).await?
     }
 
     async fn attend(&self, stream: BoxStream, unread: Vec<u8>, admitted: &Admitted) {
@@ -181,12 +207,13 @@ impl Server {
         socket::serve(socket, handlers, registering, self.routes.clone()).await;
     }
 
-    /// tungstenite's own handshake cannot wait for an authenticator.
-    async fn upgrade(
+    /// Reads the request, and writes the head of its answer. tungstenite's own handshake cannot wait for an
+    /// authenticator.
+    async fn answer(
         &self,
         stream: &mut BoxStream,
         known: Option<Identity>,
-    ) -> io::Result<(Admitted, Vec<u8>)> {
+    ) -> io::Result<(Granted, Vec<u8>)> {
         let mut bytes = Vec::with_capacity(1024);
         let mut crowded_out = std::pin::pin!(async {
             sleep(CROWDED_TIMEOUT).await;
@@ -194,7 +221,7 @@ impl Server {
                 sleep(CROWDED_TIMEOUT).await;
             }
         });
-        let verdict = loop {
+        let mut verdict = loop {
             let count = tokio::select! {
                 biased;
                 count = stream.read_buf(&mut bytes) => count?,
@@ -206,7 +233,7 @@ impl Server {
             match Request::try_parse(&bytes) {
                 Ok(Some((length, request))) if length <= MAX_UPGRADE_BYTES => {
                     bytes.drain(..length);
-                    break self.judge_upgrade(&request, known).await;
+                    break self.judge(&request, known).await;
                 }
                 Ok(None) if bytes.len() <= MAX_UPGRADE_BYTES => {}
                 Ok(_) => break Err(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE),
@@ -214,8 +241,12 @@ impl Server {
             }
         };
         let mut answer = Vec::new();
-        match &verdict {
-            Ok(admitted) => write_response(&mut answer, &admitted.response),
+        match &mut verdict {
+            Ok(Granted::Upgrade(admitted)) => write_response(&mut answer, &admitted.response),
+            Ok(Granted::File(file)) => {
+                file.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                write_response(&mut answer, file)
+            }
             Err(status) => write_response(&mut answer, &refusal(*status)),
         }
         .map_err(io::Error::other)?;
@@ -224,12 +255,48 @@ impl Server {
         Ok((verdict.map_err(|status| io::Error::other(format!("HTTP {status}")))?, bytes))
     }
 
-    async fn judge_upgrade(
+    async fn judge(
         &self,
         request: &Request,
         known: Option<Identity>,
-    ) -> Result<Admitted, StatusCode> {
-        self.admit(request, known).await.inspect_err(|_| self.members.refusals().add_one())
+    ) -> Result<Granted, StatusCode> {
+        let verdict = match FileRoute::parse(request.uri().path()) {
+            Some(route) => self.find_file(route, request, known).await.map(Granted::File),
+            None => self.admit(request, known).await.map(Granted::Upgrade),
+        };
+        verdict.inspect_err(|_| self.members.refusals().add_one())
+    }
+
+    async fn identify(
+        &self,
+        request: &Request,
+        known: Option<Identity>,
+    ) -> Result<Identity, StatusCode> {
+        let bearer = header_values(request, AUTHORIZATION).find_map(|value| value.split_once(' '));
+        let token = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let identity = match known {
+            Some(identity) => Ok(identity),
+            None => self.gate.admit(token.map_or("", |(_, token)| token.trim())).await,
+        };
+        match identity {
+            Ok(identity)
+                if is_valid_id(identity.executor_id()) && self.tasks().check_running().is_ok() =>
+            {
+                Ok(identity)
+            }
+            Err(error) if error.kind() == ErrorKind::Unauthorized => Err(StatusCode::UNAUTHORIZED),
+            _ => Err(StatusCode::SERVICE_UNAVAILABLE),
+        }
+    }
+
+    async fn find_file(
+        &self,
+        route: FileRoute,
+        request: &Request,
+        known: Option<Identity>,
+    ) -> Result<http::Response<Chunks>, StatusCode> {
+        let caller = self.identify(request, known).await?;
+        route.answer(caller.executor_id(), self.members.logs()).await
     }
 
     async fn admit(
@@ -238,28 +305,11 @@ impl Server {
         known: Option<Identity>,
     ) -> Result<Admitted, StatusCode> {
         let mut response = create_response(request).map_err(|_| StatusCode::BAD_REQUEST)?;
-        let values = |name| request.headers().get_all(name).iter().filter_map(|v| v.to_str().ok());
-        let bearer = values(AUTHORIZATION).filter_map(|value| value.split_once(' ')).next();
-        let token = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let identity = match known {
-            Some(identity) => Ok(identity),
-            None => self.gate.admit(token.map_or("", |(_, token)| token.trim())).await,
-        };
-        let identity = match identity {
-            Ok(identity)
-                if is_valid_id(identity.executor_id()) && self.tasks().check_running().is_ok() =>
-            {
-                identity
-            }
-            Err(error) if error.kind() == ErrorKind::Unauthorized => {
-                return Err(StatusCode::UNAUTHORIZED);
-            }
-            _ => return Err(StatusCode::SERVICE_UNAVAILABLE),
-        };
+        let identity = self.identify(request, known).await?;
         let query = request.uri().query().unwrap_or_default();
         let mut channels = query.split('&').filter_map(|pair| pair.strip_prefix("channel="));
         let is_offered = |name: &str| {
-            values(SEC_WEBSOCKET_PROTOCOL)
+            header_values(request, SEC_WEBSOCKET_PROTOCOL)
                 .flat_map(|list| list.split(','))
                 .any(|one| one.trim() == name)
         };
@@ -269,6 +319,10 @@ impl Server {
         response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(name));
         Ok(Admitted { response, identity, protocol: name })
     }
+}
+
+fn header_values(request: &Request, name: http::HeaderName) -> impl Iterator<Item = &str> {
+    request.headers().get_all(name).iter().filter_map(|value| value.to_str().ok())
 }
 
 fn refusal(status: StatusCode) -> Response {

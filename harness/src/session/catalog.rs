@@ -28,7 +28,8 @@ const PRUNED_AT_A_TIME: usize = 8;
 pub struct SessionInfo {
     /// Its id.
     pub id: String,
-    /// The executor that was last sent a turn for it, or `None` if its state cannot be read.
+    /// The executor that was last sent a turn for it, or `None` if there is none or its state cannot be
+    /// read.
     pub owner: Option<String>,
     /// When its first turn was sent, unless that was in a store of format 1.
     #[serde(serialize_with = "as_timestamp")]
@@ -103,10 +104,11 @@ pub(crate) async fn prune(members: &Arc<Members>, idle_since: SystemTime) -> Res
     let mut count = 0;
     while let Some(cursor) = next {
         let page = list(members, Some(&cursor), PRUNED_PAGE).await?;
-        let idle = page
-            .sessions
-            .into_iter()
-            .filter(|session| !session.has_open_turn && session.owner.is_some());
+        let idle = page.sessions.into_iter().filter(|session| {
+            // One whose state cannot be read has neither.
+            let is_readable = session.owner.is_some() || session.created_at.is_some();
+            is_readable && !session.has_open_turn
+        });
         let deletes = stream::iter(idle).map(|it| delete_if_idle(members, it));
         let deleted: Vec<_> = deletes.buffer_unordered(PRUNED_AT_A_TIME).try_collect().await?;
         next = page.next;

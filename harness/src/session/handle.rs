@@ -4,20 +4,24 @@ use std::sync::Arc;
 
 use bma_executor_protocol::methods::{self as m};
 use bma_executor_protocol::types::{
-    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, ContentBlock,
-    InteractionOutcome, InteractionRequestParams, InteractionResponseParams, InteractionScope,
-    SessionCloseParams, TurnCancelParams,
+    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
+    ContentBlock, InteractionOutcome, InteractionRequestParams, InteractionResponseParams,
+    InteractionScope, SessionCloseParams, SessionCompactResult, TurnCancelParams,
 };
 #[cfg(doc)]
 use bma_executor_rpc::ErrorKind;
+use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Result, debug_as};
 use serde::{Serialize, Serializer};
+use tokio::io::AsyncRead;
 #[cfg(doc)]
 use {crate::Executor, bma_executor_rpc::Error};
 
+use super::compacting::{self, CompactOptions};
+use super::destination::{Destination, owner_in};
 use super::message::{Sent, UserMessage};
-use super::sending::{Destination, Sending, owner_in};
-use super::{absent_agent, catalog, removal};
+use super::sending::Sending;
+use super::{absent_agent, attachments, catalog, removal};
 use crate::cluster::members::Members;
 use crate::cluster::messages::{CallMode, Topic};
 use crate::cluster::remote::require_fresh;
@@ -97,7 +101,8 @@ impl Session {
     }
 
     /// Steers the running turn with a message, or else starts a turn with it. It rides out a lost
-    /// answer and a turn that is just ending, for up to one request timeout.
+    /// answer and a turn that is just ending, for up to one request timeout. It waits for a
+    /// [compaction](Self::compact) to end.
     ///
     /// # Errors
     /// [`ErrorKind::Invalid`] for a new session that was got from neither an executor nor a pool.
@@ -105,9 +110,58 @@ impl Session {
     /// (-32009) if a pool has had no room for that long. A conflict (-32013) if the message has other
     /// metadata or config than the running turn, unless it may
     /// [steer anyway](UserMessage::steer_anyway). After
-    /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`].
+    /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`]. For its files, those of
+    /// [`Self::upload`].
     pub async fn send(&self, message: impl Into<UserMessage>) -> Result<Sent> {
-        Sending::new(&self.members, &self.destination, message.into(), &self.id).run().await
+        let message = message.into();
+        for file in message.files() {
+            Box::pin(attachments::store(&self.members, &self.id, file)).await?;
+        }
+        Sending::new(&self.members, &self.destination, message, &self.id).run().await
+    }
+
+    /// Stores a file as it is read, and gives the block by which messages of this session refer to it.
+    /// [`UserMessage::with_file`] does both for bytes that are in memory. It makes the session if there is none.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] as soon as the file is over 64 MiB, or the session's files over 1 GiB or
+    /// 1,000. [`ErrorKind::Invalid`] if `content` fails, or the name or the type is over 255 bytes.
+    /// [`ErrorKind::Storage`].
+    ///
+    /// # Cancel safety
+    /// What a dropped call has stored is never served, and goes with the session.
+    pub async fn upload(
+        &self,
+        name: &str,
+        media_type: &str,
+        content: impl AsyncRead + Unpin,
+    ) -> Result<AgentInputBlock> {
+        attachments::upload(&self.members, &self.id, name, media_type, content).await
+    }
+
+    /// Has the agent replace the conversation so far by a summary, and gives its receipt. The log keeps
+    /// everything. Messages wait meanwhile. It rides out lost answers and restarts until its deadline,
+    /// and in a pool goes on with another executor.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Refused`]: with a conflict (-32013) while a turn is open or if nothing has been said,
+    /// with -32012 if the agent does not compact, and with the agent's own error if that fails.
+    /// [`ErrorKind::Offline`] if no executor is there. The conversation is then as it was.
+    /// After [`ErrorKind::OutcomeUnknown`] or [`ErrorKind::Storage`], as for a dropped call.
+    ///
+    /// # Cancel safety
+    /// The next message or compaction, in whichever process, cancels it or logs its receipt.
+    pub async fn compact(&self, options: CompactOptions) -> Result<SessionCompactResult> {
+        compacting::compact(&self.members, &self.destination, &self.id, options).await
+    }
+
+    /// The tokens that its agents have reported so far, over all its turns and compactions. Each turn's sum is
+    /// in the log, as [`Record::TurnUsage`]. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn usage(&self) -> Result<Usage> {
+        Ok(self.ledger().await?.usage().clone())
     }
 
     async fn respond<M: AnswerMethod>(&self, answer: &M::Params) -> Result<()> {

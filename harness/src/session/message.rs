@@ -1,6 +1,7 @@
 //! What a user sends, and where it went.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bma_executor_protocol::types::{
@@ -9,6 +10,7 @@ use bma_executor_protocol::types::{
 use bma_executor_rpc::ids::{MAX_ID_BYTES, new_id};
 use bma_executor_rpc::time::millis;
 
+use super::attachments::Attachment;
 use crate::ledger::digest::digest;
 
 /// What a user says, and the settings of the turn if it starts one. Make one from text or from
@@ -18,12 +20,27 @@ use crate::ledger::digest::digest;
 pub struct UserMessage {
     start: TurnStartParams,
     may_steer_anyway: bool,
+    files: Vec<Arc<Attachment>>,
 }
 
 impl UserMessage {
     /// Replaces the id that the sdk made up, such as with a request's idempotency key.
     pub fn with_id(mut self, input_id: impl Into<String>) -> Self {
         self.start.input_id = input_id.into();
+        self
+    }
+
+    /// Attaches a file, which the harness stores with the session and serves to its agent. The agent must
+    /// have declared `file_inputs`. The limits are those of [`Session::upload`](crate::Session::upload).
+    pub fn with_file(
+        mut self,
+        name: impl Into<String>,
+        media_type: impl Into<String>,
+        bytes: impl Into<Vec<u8>>,
+    ) -> Self {
+        let file = Attachment::new(name.into(), media_type.into(), bytes.into());
+        self.start.input.push(file.block());
+        self.files.push(file.into());
         self
     }
 
@@ -48,6 +65,10 @@ impl UserMessage {
         Self { may_steer_anyway: true, ..self }
     }
 
+    pub(super) fn files(&self) -> &[Arc<Attachment>] {
+        &self.files
+    }
+
     pub(super) fn may_steer_anyway(&self) -> bool {
         self.may_steer_anyway
     }
@@ -66,7 +87,11 @@ impl UserMessage {
 
 impl From<Vec<AgentInputBlock>> for UserMessage {
     fn from(input: Vec<AgentInputBlock>) -> Self {
-        Self { start: TurnStartParams::new(input, new_id("in"), "", ""), may_steer_anyway: false }
+        Self {
+            start: TurnStartParams::new(input, new_id("in"), "", ""),
+            may_steer_anyway: false,
+            files: Vec::new(),
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! A conversation, as an application sees it.
 
 pub(super) mod absent_agent;
+mod attachments;
 pub(super) mod catalog;
+pub(super) mod compacting;
+pub(super) mod destination;
 pub(super) mod handle;
 pub(super) mod message;
 mod removal;
-pub(super) mod sending;
+mod sending;

@@ -60,10 +60,14 @@ pub(super) async fn delete(
             .map(|()| length.is_none_or(|it| ledger.next_position() <= it + added))
     };
     let ledger = members.logs().change(session_id, |ledger, _| ledger.clone()).await?;
-    let Some(owner) = ledger.owner() else { return Ok(false) };
+    let log = members.logs().open(session_id);
     if !is_meant(&ledger, 0)? {
         return Ok(false);
     }
+    let Some(owner) = ledger.owner() else {
+        // It has files at most, and no executor has heard of it.
+        return log.delete(|ledger| require_owner(ledger, None).map(|()| true)).await;
+    };
 
     // Or the next turn under this id would go on with what an executor holds.
     close_on_earlier_owners(members, session_id, &ledger, DELETED).await?;
@@ -79,16 +83,12 @@ pub(super) async fn delete(
         }
     }
     // The close is one more entry.
-    members
-        .logs()
-        .open(session_id)
-        .delete(|ledger| {
-            if ledger.owner() != Some(owner) {
-                return Err(Error::refused(Code::CONFLICT, "the session has moved"));
-            }
-            is_meant(ledger, 1)
-        })
-        .await
+    log.delete(|ledger| require_owner(ledger, Some(owner)).and_then(|()| is_meant(ledger, 1))).await
+}
+
+fn require_owner(ledger: &Ledger, owner: Option<&Arc<str>>) -> Result<()> {
+    let moved = || Error::refused(Code::CONFLICT, "the session has moved");
+    (ledger.owner() == owner).then_some(()).ok_or_else(moved)
 }
 
 /// For an owner that is out of reach. The ledger says so first, or a notice that came before the

@@ -12,8 +12,9 @@ use bma_executor_rpc::time::Backoff;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, reasons};
 use tokio::time::{Instant, sleep};
 
-use super::absent_agent;
+use super::destination::{Destination, owner_in};
 use super::message::{Sent, UserMessage};
+use super::{absent_agent, compacting};
 use crate::cluster::members::Members;
 use crate::cluster::messages::CallMode;
 use crate::cluster::placement::Placement;
@@ -25,20 +26,6 @@ use crate::ledger::state::Ledger;
 
 /// For a turn that is about to end, a connection about to return, or a pool about to have room.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
-
-/// Where a session's turns start.
-#[derive(Clone)]
-pub(crate) enum Destination {
-    Owner,
-    Executor(Remote),
-    Pool(Placement),
-}
-
-pub(super) fn owner_in(members: &Arc<Members>, ledger: &Ledger) -> Result<Remote> {
-    let remedy = "the session has no executor; get it from Executor::session or Pool::session";
-    let owner = ledger.owner().ok_or_else(|| Error::new(ErrorKind::Invalid, remedy))?;
-    Ok(Remote::new(members, owner))
-}
 
 pub(super) struct Sending<'a> {
     members: &'a Arc<Members>,
@@ -63,7 +50,7 @@ impl<'a> Sending<'a> {
     }
 
     pub(super) async fn run(mut self) -> Result<Sent> {
-        let give_up = Instant::now() + self.members.settings().request_timeout;
+        let mut give_up = Instant::now() + self.members.settings().request_timeout;
         let mut in_doubt = None;
         let mut failures = 0;
         let mut losses = 0;
@@ -72,6 +59,13 @@ impl<'a> Sending<'a> {
                 Ok(sent) => return Ok(sent),
                 Err(error) => error,
             };
+            if error.has_reason(reasons::COMPACTING) {
+                let session_id = &self.start.session_id;
+                let outcome = compacting::wait_out(self.members, self.destination, session_id);
+                Box::pin(outcome).await?;
+                give_up = Instant::now() + self.members.settings().request_timeout;
+                continue;
+            }
             let is_pooled = matches!(self.destination, Destination::Pool(_));
             let is_passing = match error.kind() {
                 ErrorKind::OutcomeUnknown => {

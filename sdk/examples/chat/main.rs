@@ -20,7 +20,8 @@ use tokio::sync::mpsc;
 const EXECUTOR_ID: &str = "agent";
 
 /// Chat with an agent. A line starts a turn or steers the running one. Ctrl-C cancels the turn,
-/// and Ctrl-D leaves. The agent's token is new at each start, unless BMA_WS_TOKEN is set.
+/// and Ctrl-D leaves. `/attach PATH` adds a file to the next message, and `/compact` has the agent
+/// summarise the conversation. The agent's token is new at each start, unless BMA_WS_TOKEN is set.
 #[derive(Parser)]
 struct Options {
     /// The address that the agent connects to.
@@ -86,6 +87,7 @@ async fn chat(options: Options) -> Result<(), Box<dyn Error>> {
 
     let mut updates = session.subscribe(0);
     let mut lines = typed_lines();
+    let mut user = user::User::new(session.clone());
     let mut is_connected = false;
     let mut has_input = true;
     let mut interrupt = Box::pin(tokio::signal::ctrl_c());
@@ -107,7 +109,7 @@ async fn chat(options: Options) -> Result<(), Box<dyn Error>> {
             }
             line = lines.recv(), if has_input && (is_connected || screen.is_interactive()) => match line {
                 Some(line) => {
-                    user::act(&session, &line, &mut screen).await;
+                    user.act(&line, &mut screen).await;
                     is_connected = executor.is_connected();
                 }
                 None if screen.is_interactive() => break,

@@ -3,11 +3,11 @@
 
 use std::io::Write;
 
-use bma_executor_sdk::BlockText;
 use bma_executor_sdk::harness::{Entry, Pending, Record, Update};
 use bma_executor_sdk::protocol::types::{
-    AgentEvent, EventDeltaType, InteractionRequestParams, TurnOutcome,
+    AgentEvent, ContentBlock, EventDeltaType, InteractionRequestParams, TurnOutcome,
 };
+use bma_executor_sdk::{BlockText, Tokens};
 use serde_json::json;
 
 pub(crate) struct Screen<W> {
@@ -32,6 +32,11 @@ fn tame(text: &str) -> String {
         _ => letter.to_string(),
     };
     text.chars().map(tamed).collect()
+}
+
+fn told(content: Option<&[ContentBlock]>, is_error: Option<bool>) -> String {
+    let verdict = if is_error == Some(true) { "tool failed" } else { "result" };
+    format!("{verdict}: {:.300}", content.unwrap_or_default().text().trim_end())
 }
 
 fn label(is_thinking: bool) -> &'static str {
@@ -105,6 +110,19 @@ impl<W: Write> Screen<W> {
                 self.streaming = None;
                 self.note("(the agent was interrupted, and has taken the turn up again)");
             }
+            Record::Compacted(receipt) => {
+                self.note(&format!(
+                    "(the conversation so far is now this summary)\n{}",
+                    receipt.summary
+                ));
+            }
+            Record::TurnUsage(used) => {
+                for (model, Tokens { input, output, cached, .. }) in used.usage.by_model() {
+                    self.note(&format!(
+                        "({model}: {input} tokens in, {cached} of them cached, and {output} out)"
+                    ));
+                }
+            }
             Record::Interaction(request) => self.note(&prompt(request)),
             Record::InteractionAnswered(answer) => self.note(&format!("({})", answer.outcome)),
             Record::InteractionCanceled(cancel) => {
@@ -129,6 +147,17 @@ impl<W: Write> Screen<W> {
             AgentEvent::AgentToolUse(call) => {
                 format!("tool: {} {:.300}", call.name, json!(call.input).to_string())
             }
+            AgentEvent::AgentMcpToolUse(call) => {
+                format!(
+                    "tool: {} of {} {:.300}",
+                    call.name,
+                    call.mcp_server_name,
+                    json!(call.input).to_string()
+                )
+            }
+            AgentEvent::AgentMcpToolResult(result) => {
+                told(result.content.as_deref(), result.is_error)
+            }
             AgentEvent::AgentCustomToolUse(call) => {
                 format!(
                     "? The agent calls your tool {} {}. Type its result.",
@@ -136,13 +165,7 @@ impl<W: Write> Screen<W> {
                     json!(call.input)
                 )
             }
-            AgentEvent::AgentToolResult(result) => {
-                let verdict = if result.is_error == Some(true) { "tool failed" } else { "result" };
-                format!(
-                    "{verdict}: {:.300}",
-                    result.content.as_deref().unwrap_or_default().text().trim_end()
-                )
-            }
+            AgentEvent::AgentToolResult(result) => told(result.content.as_deref(), result.is_error),
             AgentEvent::SessionError(failure) => {
                 format!(
                     "error: {} ({})",
@@ -212,9 +235,10 @@ mod tests {
         let mut test = TestSession::start(Hostile).await.unwrap();
         let mut updates = test.session().subscribe(0);
         let mut screen = Screen::new(Vec::new(), 0, false);
-        crate::user::act(test.session(), "hi", &mut screen).await;
+        let mut user = crate::user::User::new(test.session().clone());
+        user.act("hi", &mut screen).await;
         test.interaction().await.unwrap();
-        crate::user::act(test.session(), "too risky", &mut screen).await;
+        user.act("too risky", &mut screen).await;
         test.end_of_turn().await.unwrap();
         while !screen.has_shown_all(&test.session().pending().await.unwrap()) {
             screen.show(&updates.next().await.unwrap());

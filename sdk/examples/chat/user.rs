@@ -1,25 +1,65 @@
-//! What a typed line means: the answer to what the agent waits for, or else a message.
+//! What a typed line means: a command, the answer to what the agent waits for, or else a message.
 
 use std::io::Write;
+use std::path::Path;
 
-use bma_executor_sdk::harness::Session;
-use bma_executor_sdk::protocol::types::{InteractionQuestion, InteractionScope};
-use bma_executor_sdk::{Result, text_content};
+use bma_executor_sdk::harness::{CompactOptions, Session};
+use bma_executor_sdk::protocol::types::{
+    AgentInputBlock, AgentInputBlockType, InteractionQuestion, InteractionScope,
+};
+use bma_executor_sdk::{Error, ErrorKind, Result, text_content};
 
 use crate::screen::Screen;
 
-pub(crate) async fn act(session: &Session, line: &str, screen: &mut Screen<impl Write>) {
-    if line.is_empty() {
-        return;
+const COMMANDS: &str = "The commands are /attach PATH and /compact.";
+
+/// The person at the terminal.
+pub(crate) struct User {
+    session: Session,
+    /// The files for the next message.
+    attached: Vec<AgentInputBlock>,
+}
+
+impl User {
+    pub(crate) fn new(session: Session) -> Self {
+        Self { session, attached: Vec::new() }
     }
-    match deliver(session, line).await {
-        Ok(None) => {}
-        Ok(Some(remark)) => screen.note(remark),
-        Err(error) => screen.note(&format!("Not sent: {error}")),
+
+    pub(crate) async fn act(&mut self, line: &str, screen: &mut Screen<impl Write>) {
+        let outcome = match line.split_once(' ').unwrap_or((line, "")) {
+            ("", _) => return,
+            ("/attach", "") => Ok(Some(COMMANDS)),
+            ("/attach", path) => self.attach(Path::new(path.trim())).await,
+            ("/compact", "") => {
+                screen.note("Compacting.");
+                self.session.compact(CompactOptions::new()).await.map(|_| None)
+            }
+            _ => deliver(&self.session, line, &mut self.attached).await,
+        };
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(remark)) => screen.note(remark),
+            Err(error) => screen.note(&format!("Not sent: {error}")),
+        }
+    }
+
+    async fn attach(&mut self, path: &Path) -> Result<Option<&'static str>> {
+        let file = tokio::fs::File::open(path).await;
+        let file = file.map_err(|error| {
+            Error::new(ErrorKind::Invalid, format!("{}: {error}", path.display()))
+        })?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let media_type = mime_guess::from_path(path).first_or_octet_stream();
+        self.attached.push(self.session.upload(&name, media_type.as_ref(), file).await?);
+        Ok(Some("It goes with your next message."))
     }
 }
 
-async fn deliver(session: &Session, line: &str) -> Result<Option<&'static str>> {
+async fn deliver(
+    session: &Session,
+    line: &str,
+    attached: &mut Vec<AgentInputBlock>,
+) -> Result<Option<&'static str>> {
     let pending = session.pending().await?;
     if let Some(request) = pending.interactions.first() {
         let id = &request.interaction_id;
@@ -32,8 +72,12 @@ async fn deliver(session: &Session, line: &str) -> Result<Option<&'static str>> 
         }
     } else if let Some((tool_use_id, _)) = pending.custom_tools.first() {
         session.finish_custom_tool(tool_use_id, Ok(text_content(line))).await?;
-    } else if session.send(line).await?.lost_context {
-        return Ok(Some("The agent has restarted, and does not remember what came before."));
+    } else {
+        let mut message = vec![AgentInputBlock::new(AgentInputBlockType::Text).with_text(line)];
+        message.append(attached);
+        if session.send(message).await?.lost_context {
+            return Ok(Some("The agent has restarted, and does not remember what came before."));
+        }
     }
     Ok(pending.waits_for_executor.then_some("The agent is away, and gets that when it is back."))
 }

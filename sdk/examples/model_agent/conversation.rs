@@ -11,22 +11,42 @@ use crate::tools;
 
 const MAX_TEXT_FILE_BYTES: usize = 256 << 10;
 
-pub(crate) fn from_history(history: &[HistoryItem]) -> Vec<Message> {
-    let message = |item: &HistoryItem| {
-        Some(match item {
-            HistoryItem::User(said) => Message::user(said.content.text(), Vec::new()),
+pub(crate) fn from_summary(summary: &str) -> Message {
+    Message::user(
+        format!("This summarises our conversation so far. Go on from there.\n\n{summary}"),
+        Vec::new(),
+    )
+}
+
+pub(crate) async fn from_history(turn: &Turn, history: &[HistoryItem]) -> Vec<Message> {
+    let mut messages = Vec::new();
+    for item in history {
+        messages.push(match item {
+            HistoryItem::Summary(summary) => from_summary(summary),
+            HistoryItem::User(said) => {
+                match with_files(turn, said.content.text(), &said.files).await {
+                    Ok(message) => message,
+                    // It has failed its own turn, or is gone, and must not fail all later ones.
+                    Err(error) => {
+                        Message::user(format!("{}\n\n[{error}]", said.content.text()), Vec::new())
+                    }
+                }
+            }
             HistoryItem::Agent(said) => Message::assistant(said.content.text(), Vec::new()),
-            HistoryItem::ToolCall(call) => Message::assistant(
-                String::new(),
-                vec![Call::new(&call.id, &call.name, &call.input)],
-            ),
+            HistoryItem::ToolCall(call) => {
+                let name = match &call.mcp_server_name {
+                    Some(server) => format!("mcp__{server}__{}", call.name),
+                    None => call.name.clone(),
+                };
+                Message::assistant(String::new(), vec![Call::new(&call.id, &name, &call.input)])
+            }
             HistoryItem::ToolResult(result) => {
                 Message::tool(&result.call_id, tools::told(&result.content.text(), result.is_error))
             }
-            _ => return None,
-        })
-    };
-    history.iter().filter_map(message).collect()
+            _ => continue,
+        });
+    }
+    messages
 }
 
 /// A file that the model cannot be given fails the turn, since it would else answer blind.
@@ -34,11 +54,19 @@ pub(crate) async fn from_input(
     turn: &Turn,
     input: &[AgentInputBlock],
 ) -> Result<Message, AgentError> {
+    with_files(turn, input.text(), input).await
+}
+
+async fn with_files(
+    turn: &Turn,
+    mut text: String,
+    blocks: &[AgentInputBlock],
+) -> Result<Message, AgentError> {
     let setting = turn.params().metadata.as_ref().and_then(|all| all.get("model_input_images"));
     let takes_images = setting.is_none_or(|setting| setting != "false");
-    let mut text = input.text();
+
     let mut images = Vec::new();
-    for block in input.iter().filter(|block| block.text.is_none()) {
+    for block in blocks.iter().filter(|block| block.text.is_none()) {
         let name = block.name.as_deref().unwrap_or("a file");
         let bytes = turn.file(block).await?;
         let refused = |why| AgentError::new(format!("{name:?} cannot be read: {why}"));

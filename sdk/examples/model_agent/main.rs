@@ -8,6 +8,8 @@ mod folder;
 mod model;
 #[path = "../shared/stop.rs"]
 mod stop;
+mod summary;
+mod supplied;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -37,15 +39,17 @@ struct Options {
     /// Lets an interrupted turn fail. Use it with a harness that keeps no working log.
     #[arg(long)]
     no_resume: bool,
+    /// Compacts the conversation once it has about so many tokens. Keep it well below the model's window.
+    #[arg(long, value_name = "TOKENS", default_value_t = 100_000)]
+    compact_at: usize,
 }
 
 async fn serve(options: Options) -> Result<(), Box<dyn std::error::Error>> {
     let key = std::env::var("MODEL_API_KEY").unwrap_or_default().trim().to_owned();
     let endpoint = options.url.map(|url| Endpoint { url, key });
-    let agent =
-        ModelAgent::new(model::http_client().build()?, endpoint, options.model, &options.dir)?;
-    let capability = agent.capability().with_turn_resume(!options.no_resume);
-    let client = Client::from_env()?.serve_agent(agent, capability);
+    let http = model::http_client().build()?;
+    let agent = ModelAgent::new(http, endpoint, options.model, &options.dir, options.compact_at)?;
+    let client = agent.serve_on(Client::from_env()?, !options.no_resume);
     eprintln!("Serving. Ctrl-C stops.");
     let left = client
         .shutdown_grace(std::time::Duration::from_secs(2))

@@ -1,16 +1,20 @@
-//! One streamed request to a chat completions endpoint.
+//! Requests to a chat completions endpoint.
 
 use std::time::Duration;
 
+use bma_executor_sdk::Tokens;
 use bma_executor_sdk::executor::{AgentError, Turn};
 use bma_executor_sdk::protocol::types::AgentErrorCode as Code;
-use eventsource_stream::{EventStreamError, Eventsource};
+use eventsource_stream::{Event, EventStreamError, Eventsource};
 use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 /// A slow local model can take this long over a long prompt.
 const MAX_SILENCE: Duration = Duration::from_secs(300);
+pub(crate) const BYTES_PER_TOKEN: usize = 4;
+const TOKENS_PER_IMAGE: usize = 1000;
 
 #[derive(Clone)]
 pub(crate) struct Endpoint {
@@ -75,6 +79,18 @@ impl Message {
         Self { tool_call_id: Some(call_id.to_owned()), ..Self::new(Role::Tool, result) }
     }
 
+    pub(crate) fn is_from_the_user(&self) -> bool {
+        self.role == Role::User
+    }
+
+    /// A rough guess, since each model counts in its own way.
+    pub(crate) fn tokens(&self) -> usize {
+        let arguments: usize =
+            self.tool_calls.iter().map(|call| call.function.arguments.len()).sum();
+        (self.content.text.len() + arguments) / BYTES_PER_TOKEN
+            + self.content.images.len() * TOKENS_PER_IMAGE
+    }
+
     fn append(&mut self, next: &Self) {
         let gap =
             if self.content.text.is_empty() || next.content.text.is_empty() { "" } else { "\n\n" };
@@ -120,8 +136,15 @@ pub(crate) enum Tool {
 pub(crate) struct Request<'a> {
     model: &'a str,
     messages: Vec<Message>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
     tools: &'a [Tool],
     stream: bool,
+    stream_options: StreamOptions,
+}
+
+#[derive(Serialize)]
+struct StreamOptions {
+    include_usage: bool,
 }
 
 impl<'a> Request<'a> {
@@ -140,7 +163,13 @@ impl<'a> Request<'a> {
                 None => messages.push(message.clone()),
             }
         }
-        Self { model, messages, tools, stream: true }
+        Self {
+            model,
+            messages,
+            tools,
+            stream: true,
+            stream_options: StreamOptions { include_usage: true },
+        }
     }
 }
 
@@ -148,6 +177,27 @@ impl<'a> Request<'a> {
 struct Chunk {
     choices: Option<Vec<Choice>>,
     error: Option<Value>,
+    usage: Option<Counts>,
+}
+
+#[derive(Deserialize)]
+struct Counts {
+    prompt_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    prompt_tokens_details: Option<CountsInDetail>,
+}
+
+#[derive(Deserialize)]
+struct CountsInDetail {
+    cached_tokens: Option<u64>,
+}
+
+impl From<Counts> for Tokens {
+    fn from(counts: Counts) -> Self {
+        let cached = counts.prompt_tokens_details.and_then(|details| details.cached_tokens);
+        Self::new(counts.prompt_tokens.unwrap_or(0), counts.completion_tokens.unwrap_or(0))
+            .with_cached(cached.unwrap_or(0))
+    }
 }
 
 #[derive(Deserialize)]
@@ -220,6 +270,96 @@ pub(crate) fn http_client() -> reqwest::ClientBuilder {
     reqwest::Client::builder().connect_timeout(Duration::from_secs(30)).read_timeout(MAX_SILENCE)
 }
 
+/// The model's answer, read as it comes. Dropping it ends the request.
+struct Answer {
+    chunks: BoxStream<'static, Result<Event, EventStreamError<reqwest::Error>>>,
+    finish_reason: Option<String>,
+    tokens: Option<Tokens>,
+}
+
+impl Answer {
+    async fn to(
+        request: &Request<'_>,
+        http: &reqwest::Client,
+        endpoint: &Endpoint,
+    ) -> Result<Self, AgentError> {
+        let mut post =
+            http.post(format!("{}/chat/completions", endpoint.url.trim_end_matches('/')));
+        if !endpoint.key.is_empty() {
+            post = post.bearer_auth(&endpoint.key);
+        }
+        let response = post.json(request).send().await.map_err(unreachable)?;
+        let status = response.status();
+        if !status.is_success() {
+            return Err(refusal(
+                status.as_u16().into(),
+                &response.text().await.unwrap_or_default(),
+            ));
+        }
+        Ok(Self {
+            chunks: response.bytes_stream().eventsource().boxed(),
+            finish_reason: None,
+            tokens: None,
+        })
+    }
+
+    async fn next(&mut self) -> Result<Option<Delta>, AgentError> {
+        while let Some(event) = self.chunks.next().await {
+            let data = match event {
+                Ok(event) if event.data == "[DONE]" => break,
+                Ok(event) => event.data,
+                Err(EventStreamError::Transport(error)) => return Err(unreachable(error)),
+                Err(_) => {
+                    return Err(failure(Code::ModelRequestFailedError, "the stream is malformed"));
+                }
+            };
+            let chunk: Chunk = serde_json::from_str(&data)
+                .map_err(|_| failure(Code::ModelRequestFailedError, "a chunk is malformed"))?;
+            if let Some(error) = chunk.error {
+                return Err(refusal(error["code"].as_u64().unwrap_or(500), &data));
+            }
+            // Some servers give the count so far with each chunk.
+            self.tokens = chunk.usage.map(Tokens::from).or(self.tokens);
+            let Some(choice) = chunk.choices.into_iter().flatten().next() else { continue };
+            if let Some(reason) = choice.finish_reason.filter(|reason| !reason.is_empty()) {
+                self.finish_reason = Some(reason.to_lowercase());
+            }
+            return Ok(Some(choice.delta.unwrap_or_default()));
+        }
+        Ok(None)
+    }
+
+    fn require_whole(&self) -> Result<(), AgentError> {
+        match self.finish_reason.as_deref() {
+            Some(
+                "stop" | "tool_calls" | "function_call" | "eos" | "end_turn" | "stop_sequence",
+            ) => Ok(()),
+            Some("length" | "max_tokens") => {
+                Err(failure(Code::OutputLimitReached, "the reply reached its length limit"))
+            }
+            Some(other) => {
+                let why = format!("the reply was cut off, with the reason {other:.40}");
+                Err(failure(Code::ModelRequestFailedError, why))
+            }
+            None => Err(failure(Code::ModelRequestFailedError, "the stream ended early")),
+        }
+    }
+}
+
+/// Gives the model's text and shows nothing, with the tokens if the server has counted them.
+pub(crate) async fn ask_quietly(
+    http: &reqwest::Client,
+    endpoint: &Endpoint,
+    request: &Request<'_>,
+) -> Result<(String, Option<Tokens>), AgentError> {
+    let mut answer = Answer::to(request, http, endpoint).await?;
+    let mut text = String::new();
+    while let Some(delta) = answer.next().await? {
+        text += &delta.content.unwrap_or_default();
+    }
+    answer.require_whole().map(|()| (text, answer.tokens))
+}
+
 /// Streams the model's thinking and text into the turn. Dropping the future ends the request.
 pub(crate) async fn ask(
     http: &reqwest::Client,
@@ -227,36 +367,11 @@ pub(crate) async fn ask(
     request: &Request<'_>,
     turn: &Turn,
 ) -> Result<Message, AgentError> {
-    let mut post = http.post(format!("{}/chat/completions", endpoint.url.trim_end_matches('/')));
-    if !endpoint.key.is_empty() {
-        post = post.bearer_auth(&endpoint.key);
-    }
-    let response = post.json(request).send().await.map_err(unreachable)?;
-    let status = response.status();
-    if !status.is_success() {
-        return Err(refusal(status.as_u16().into(), &response.text().await.unwrap_or_default()));
-    }
+    let mut answer = Answer::to(request, http, endpoint).await?;
     let mut thinking = turn.thinking();
     let mut text = turn.message();
     let mut calls = Vec::new();
-    let mut finish_reason = None;
-    let mut events = response.bytes_stream().eventsource();
-    while let Some(event) = events.next().await {
-        let data = match event {
-            Ok(event) if event.data == "[DONE]" => break,
-            Ok(event) => event.data,
-            Err(EventStreamError::Transport(error)) => return Err(unreachable(error)),
-            Err(_) => {
-                return Err(failure(Code::ModelRequestFailedError, "the stream is malformed"));
-            }
-        };
-        let chunk: Chunk = serde_json::from_str(&data)
-            .map_err(|_| failure(Code::ModelRequestFailedError, "a chunk is malformed"))?;
-        if let Some(error) = chunk.error {
-            return Err(refusal(error["code"].as_u64().unwrap_or(500), &data));
-        }
-        let Some(choice) = chunk.choices.into_iter().flatten().next() else { continue };
-        let delta = choice.delta.unwrap_or_default();
+    while let Some(delta) = answer.next().await? {
         thinking.push(&delta.reasoning_content.or(delta.reasoning).unwrap_or_default());
         if let Some(content) = delta.content.filter(|content| !content.is_empty()) {
             if !thinking.text().is_empty() {
@@ -267,24 +382,14 @@ pub(crate) async fn ask(
         for part in delta.tool_calls.into_iter().flatten() {
             part.add_to(&mut calls);
         }
-        finish_reason = choice.finish_reason.filter(|reason| !reason.is_empty()).or(finish_reason);
     }
-    let reply = Message::new(Role::Assistant, text.text());
+    if let Some(tokens) = answer.tokens {
+        turn.report_usage(request.model, tokens)?;
+    }
+    let reply = Message::assistant(text.text().to_owned(), calls);
     thinking.finish().await?;
     text.finish().await?;
-    match finish_reason.map(|reason| reason.to_lowercase()).as_deref() {
-        Some("stop" | "tool_calls" | "function_call" | "eos" | "end_turn" | "stop_sequence") => {
-            Ok(Message { tool_calls: calls, ..reply })
-        }
-        Some("length" | "max_tokens") => {
-            Err(failure(Code::OutputLimitReached, "the reply reached its length limit"))
-        }
-        Some(other) => {
-            let why = format!("the reply was cut off, with the reason {other:.40}");
-            Err(failure(Code::ModelRequestFailedError, why))
-        }
-        None => Err(failure(Code::ModelRequestFailedError, "the stream ended early")),
-    }
+    answer.require_whole().map(|()| reply)
 }
 
 fn failure(code: Code, what: impl std::fmt::Display) -> AgentError {

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use bma_executor_sdk::Result;
 use bma_executor_sdk::harness::UserMessage;
-use bma_executor_sdk::protocol::types::{
-    AgentInputBlock, AgentInputBlockType, AgentTurnConfig, CustomToolDefinition, TurnOutcome,
-};
+use bma_executor_sdk::protocol::types::{AgentTurnConfig, CustomToolDefinition, TurnOutcome};
 use bma_executor_sdk::testing::TestSession;
+use bma_executor_sdk::{Result, Tokens};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -37,8 +35,7 @@ async fn start() -> (TestSession, Stub) {
     let url = format!("http://{}/v1", listener.local_addr().unwrap());
     std::fs::create_dir(folder.path().join("work")).unwrap();
     let stub = Stub { listener, url, folder };
-    let test =
-        TestSession::start_with(|it| it.serve_agent(stub.agent(), stub.agent().capability()));
+    let test = TestSession::start_with(|it| stub.agent().serve_on(it, true));
     (test.await.unwrap(), stub)
 }
 
@@ -47,7 +44,8 @@ impl Stub {
         let endpoint = Endpoint { url: self.url.clone(), key: "own-key".to_owned() };
         let http = http_client().no_proxy().build().unwrap();
         let models = vec!["tiny".to_owned(), "large".to_owned()];
-        ModelAgent::new(http, Some(endpoint), models, &self.folder.path().join("work")).unwrap()
+        ModelAgent::new(http, Some(endpoint), models, &self.folder.path().join("work"), 2000)
+            .unwrap()
     }
 
     async fn request(&self) -> Exchange {
@@ -303,34 +301,57 @@ async fn a_restart_forgets_neither_the_calls_nor_what_was_allowed() -> Result<()
 #[tokio::test]
 async fn images_and_text_files_reach_the_model_and_another_file_fails_the_turn() -> Result<()> {
     let (mut test, stub) = start().await;
-    let with_files = |kinds: &[&str]| {
-        let file = |kind: &&str| {
-            AgentInputBlock::new(AgentInputBlockType::File)
-                .with_file_id("f")
-                .with_name("n")
-                .with_mime_type(*kind)
-        };
-        let endpoint =
-            [("tools_mcp_url", format!("{}/mcp", stub.url)), ("tools_mcp_token", "t".into())];
-        let metadata = endpoint.map(|(name, value)| (name.to_owned(), value)).into();
-        UserMessage::from(Vec::from_iter(kinds.iter().map(file))).with_metadata(metadata)
-    };
-    test.send(with_files(&["image/png", "text/plain"])).await?;
-    for content in ["PNG", "\u{feff}milk"] {
-        stub.request().await.respond(200, content).await;
-    }
+    let message = UserMessage::from("See").with_file("cat", "image/png", *b"PNG");
+    test.send(message.with_file("n", "text/plain", "\u{feff}milk")).await?;
     let mut request = stub.request().await;
     let parts = request.body["messages"][1]["content"].clone();
-    assert_eq!(parts[0]["text"], "\n\nThe file \"n\":\nmilk");
+    assert_eq!(parts[0]["text"], "See\n\nThe file \"n\":\nmilk");
     assert_eq!(parts[1]["image_url"]["url"], "data:image/png;base64,UE5H");
-    request.respond(500, "").await;
+    request.respond(400, "").await;
     drop(request);
     test.end_of_turn().await?;
 
-    test.send(with_files(&["application/pdf"])).await?;
-    let mut download = stub.request().await;
-    download.stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\n\r\n\xff").await.unwrap();
-    assert!(test.end_of_turn().await?.to_string().contains("no image or UTF-8 text"));
+    test.send("And now?").await?;
+    let mut request = stub.request().await;
+    assert!(request.body["messages"].to_string().contains("base64,UE5H"));
+    request.respond(400, "").await;
+    drop(request);
+    test.end_of_turn().await?;
+
+    let turn =
+        test.run_turn(UserMessage::from("Read").with_file("p", "application/pdf", [0xff])).await?;
+    assert!(turn.to_string().contains("no image or UTF-8 text"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_full_window_is_summarised_and_all_tokens_are_reported() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let answer = async |text: &str| {
+        let mut request = stub.request().await;
+        let said = json!({"choices": [{"delta": {"content": text}, "finish_reason": "stop"}]});
+        let used = json!({"choices": [], "usage": {"prompt_tokens": 30, "completion_tokens": 2,
+            "prompt_tokens_details": {"cached_tokens": 10}}});
+        request.respond(200, &format!("data: {said}\n\ndata: {used}\n\ndata: [DONE]\n\n")).await;
+        request.body["messages"].to_string()
+    };
+    test.send("Hi").await?;
+    answer(&"long ".repeat(2000)).await;
+    test.end_of_turn().await?;
+
+    test.send("Go on").await?;
+    let mut requests = 1;
+    let last = loop {
+        requests += 1;
+        let asked = answer("The gist").await;
+        if !asked.contains("Summarise this conversation") {
+            break asked;
+        }
+    };
+    assert!(last.contains("The gist") && !last.contains("long long"), "{last}");
+    test.end_of_turn().await?;
+    let expected = Tokens::new(30 * requests, 2 * requests).with_cached(10 * requests);
+    assert_eq!(test.session().usage().await?.total(), expected);
     Ok(())
 }
 

@@ -1,11 +1,10 @@
-//! Two tools inside one folder, and the application's own.
-
-use std::io;
-use std::path::Path;
+//! Two tools inside one folder, the application's own, and those that the platform supplies.
 
 use bma_executor_sdk::executor::{HistoryItem, OpenCall, ToolCall, Turn};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask, Deny};
-use bma_executor_sdk::protocol::types::{CustomToolDefinition, InteractionScope, TurnStartParams};
+use bma_executor_sdk::protocol::types::{
+    CustomToolDefinition, InteractionScope, JsonRpcErrorCode, TurnStartParams,
+};
 use bma_executor_sdk::tools::TypedTool;
 use bma_executor_sdk::{BlockText, Result, text_content};
 use schemars::JsonSchema;
@@ -14,9 +13,11 @@ use serde_json::{Map, Value};
 
 use crate::folder::Folder;
 use crate::model::{Function, Tool};
+use crate::supplied::Supplied;
 
 /// Ends the result of that write, so that the history keeps the answer.
 const ALWAYS_ALLOWED: &str = " The user allows all writes in this session.";
+const NO_SUCH_TOOL: &str = "there is no such tool";
 const MAX_READ_BYTES: u64 = 256 << 10;
 
 /// Reads a text file.
@@ -42,7 +43,14 @@ impl TypedTool for WriteFile {
     const NAME: &str = "write_file";
 }
 
-pub(crate) struct Workspace(Folder);
+/// The tools of one run of a turn.
+pub(crate) struct Toolbox<'a> {
+    turn: &'a Turn,
+    folder: &'a Folder,
+    supplied: Supplied,
+    /// Whether the user has allowed writing for the whole session.
+    may_write: bool,
+}
 
 fn custom_tools(params: &TurnStartParams) -> impl Iterator<Item = &CustomToolDefinition> {
     params.config.iter().flat_map(|config| config.custom_tools.iter().flatten())
@@ -55,8 +63,7 @@ pub(crate) fn name_clash(params: &TurnStartParams) -> Option<&str> {
         .find(|name| [ReadFile::NAME, WriteFile::NAME].contains(name))
 }
 
-/// Whether the user has allowed writing for the whole session.
-pub(crate) fn may_write_after(history: &[HistoryItem]) -> bool {
+fn may_write_after(history: &[HistoryItem]) -> bool {
     history.windows(2).any(|pair| match pair {
         [HistoryItem::ToolCall(call), HistoryItem::ToolResult(result)] => {
             call.name == WriteFile::NAME
@@ -72,14 +79,20 @@ pub(crate) fn told(text: &str, is_error: bool) -> String {
     format!("{}{text}", if is_error { "Error: " } else { "" })
 }
 
-impl Workspace {
-    pub(crate) fn open(folder: &Path) -> io::Result<Self> {
-        Folder::open(folder).map(Self)
+impl<'a> Toolbox<'a> {
+    pub(crate) async fn open(turn: &'a Turn, folder: &'a Folder) -> Result<Self> {
+        Ok(Self { turn, folder, supplied: Supplied::to(turn).await?, may_write: false })
     }
 
-    pub(crate) fn tools(turn: &Turn) -> Vec<Tool> {
+    pub(crate) fn recall(&mut self, history: &[HistoryItem]) {
+        self.may_write |= may_write_after(history);
+    }
+
+    pub(crate) fn tools(&self) -> Vec<Tool> {
         let own = [ReadFile::definition(), WriteFile::definition()];
-        let all = own.into_iter().chain(custom_tools(turn.params()).cloned());
+        let own = own.into_iter().filter(|_| !self.turn.has_remote_tools());
+        let all =
+            own.chain(custom_tools(self.turn.params()).cloned()).chain(self.supplied.definitions());
         all.map(|tool| Tool::Function {
             name: tool.name,
             description: tool.description,
@@ -88,13 +101,14 @@ impl Workspace {
         .collect()
     }
 
+    /// The images that the calls since the last time have given, as `data:` URLs.
+    pub(crate) fn take_images(&mut self) -> Vec<String> {
+        self.supplied.take_images()
+    }
+
     /// Gives what the model is told. A tool's failure is an answer too, so that it can try again.
-    pub(crate) async fn run(
-        &self,
-        turn: &Turn,
-        function: &Function,
-        may_write: &mut bool,
-    ) -> Result<String> {
+    pub(crate) async fn run(&mut self, function: &Function) -> Result<String> {
+        let turn = self.turn;
         let name = function.name.as_str();
         // Some models send nothing at all for a tool without parameters.
         let json = Some(function.arguments.trim()).filter(|json| !json.is_empty()).unwrap_or("{}");
@@ -110,16 +124,29 @@ impl Workspace {
             let result = turn.request_custom_tool(name, input).await?.result().await?;
             return Ok(told(&result.content.text(), result.is_error == Some(true)));
         }
-        let must_ask = name == WriteFile::NAME && WriteFile::parse(&input).is_ok() && !*may_write;
-        let call = turn.tool_call(name, input, if must_ask { Ask } else { Allow }).await?;
-        self.finish(call, may_write).await
+        if let Some(result) = self.supplied.call(name, &input).await? {
+            return Ok(told(&result.content.text(), result.is_error));
+        } else if turn.has_remote_tools() {
+            turn.tool_call(name, input, Deny).await?.fail(NO_SUCH_TOOL).await?;
+            return Ok(told(NO_SUCH_TOOL, true));
+        }
+        let must_ask =
+            name == WriteFile::NAME && WriteFile::parse(&input).is_ok() && !self.may_write;
+        match turn.tool_call(name, input, if must_ask { Ask } else { Allow }).await {
+            Err(no) if no.code() == Some(JsonRpcErrorCode::FORBIDDEN) => {
+                Ok(told(&no.to_string(), true))
+            }
+            call => self.finish(call?).await,
+        }
     }
 
     /// Finishes a call that was open when the agent was interrupted.
-    pub(crate) async fn settle(&self, call: OpenCall, may_write: &mut bool) -> Result<()> {
+    pub(crate) async fn settle(&mut self, call: OpenCall) -> Result<()> {
         match call {
             OpenCall::Own(call) => {
-                self.finish(*call, may_write).await?;
+                if let Some(own) = self.supplied.settle(*call).await? {
+                    self.finish(own).await?;
+                }
             }
             OpenCall::Custom(call) => {
                 call.result().await?;
@@ -129,7 +156,7 @@ impl Workspace {
         Ok(())
     }
 
-    async fn finish(&self, call: ToolCall, may_write: &mut bool) -> Result<String> {
+    async fn finish(&mut self, call: ToolCall) -> Result<String> {
         if call.must_ask() {
             let approval = call.ask().await?;
             if !approval.is_allowed() {
@@ -140,12 +167,12 @@ impl Workspace {
                 call.fail(why.trim_end()).await?;
                 return Ok(told(&why, true));
             }
-            *may_write = approval.scope() == InteractionScope::Session;
+            self.may_write = approval.scope() == InteractionScope::Session;
         }
         let name = call.name().to_owned();
         let input = call.input().clone();
         let is_write = name == WriteFile::NAME;
-        let suffix = if is_write && *may_write { ALWAYS_ALLOWED } else { "" };
+        let suffix = if is_write && self.may_write { ALWAYS_ALLOWED } else { "" };
         let call = if is_write { call } else { call.repeatable() };
         let effect = async { self.run_own(&name, &input).map(|text| text_content(text + suffix)) };
         let result = call.run(effect).await?;
@@ -158,13 +185,15 @@ impl Workspace {
         input: &Map<String, Value>,
     ) -> Result<String, Box<dyn std::error::Error + Send + Sync>> {
         match name {
-            ReadFile::NAME => Ok(self.0.read(&ReadFile::parse(input)?.path, MAX_READ_BYTES)?),
+            ReadFile::NAME => {
+                Ok(self.folder.read(&ReadFile::parse(input)?.path, MAX_READ_BYTES)?)
+            }
             WriteFile::NAME => {
                 let WriteFile { path, content } = WriteFile::parse(input)?;
-                self.0.write(&path, &content)?;
+                self.folder.write(&path, &content)?;
                 Ok(format!("Wrote {} bytes.", content.len()))
             }
-            _ => Err("there is no such tool".into()),
+            _ => Err(NO_SUCH_TOOL.into()),
         }
     }
 }

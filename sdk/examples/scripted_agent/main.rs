@@ -10,7 +10,7 @@ mod stop;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bma_executor_sdk::executor::Client;
+use bma_executor_sdk::executor::{Client, Compaction};
 use bma_executor_sdk::protocol::types::{
     AgentCapability, AgentModel, InteractionKind, ProtocolVersion,
 };
@@ -44,6 +44,12 @@ struct Options {
     /// Declares that too, and that it resumes an interrupted turn.
     #[arg(long)]
     turn_resume: bool,
+    /// Compacts a conversation when asked to, after a sleep of so many milliseconds.
+    #[arg(long)]
+    compact: Option<u64>,
+    /// Declares that it takes files.
+    #[arg(long)]
+    files: bool,
     /// Serves the tool `bash` too, in up to 4 sessions. Its command is a JSON list of steps.
     #[cfg(feature = "tools")]
     #[arg(long)]
@@ -64,6 +70,7 @@ async fn serve(options: Options) -> Result<()> {
         .with_custom_tools(true);
     capability.max_sessions = options.max_sessions;
     capability.turn_resume = options.turn_resume.then_some(true);
+    capability.file_inputs = options.files.then_some(true);
     if options.history_rebuild || options.turn_resume {
         // By wire name, so that it builds on revision 1.25.0 too.
         let _ = capability.set_member("history_rebuild", true.into());
@@ -91,6 +98,13 @@ async fn serve(options: Options) -> Result<()> {
         client.serve_tool::<bma_executor_sdk::tools::Bash>(bash::run).max_tool_sessions(4)
     } else {
         client
+    };
+    let client = match options.compact {
+        Some(sleep_ms) => client.compact_with(move |compaction: Compaction| async move {
+            tokio::time::sleep(Duration::from_millis(sleep_ms)).await;
+            Ok(format!("summary of {} items", compaction.history().len()))
+        }),
+        None => client,
     };
     let client = match options.protocol.as_str() {
         "v1.0" => client.offer([ProtocolVersion::BmaExecutorV1]),

@@ -5,7 +5,6 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bma_executor_sdk::BlockText;
 use bma_executor_sdk::executor::{
     AgentError, AgentHandler, HistoryItem, Interaction, OpenedTurn, Turn,
 };
@@ -14,6 +13,7 @@ use bma_executor_sdk::protocol::types::{
     EvaluatedPermissionType, InteractionCancelReason, InteractionQuestion, JsonRpcErrorCode,
     SessionHistoryEventType, TurnStartParams,
 };
+use bma_executor_sdk::{BlockText, Tokens};
 use serde::Deserialize;
 use serde_json::Map;
 use tokio::time::{sleep, timeout};
@@ -80,6 +80,18 @@ enum Step {
     ReadFiles {
         read_files: bool,
     },
+    /// The same for each file in the history.
+    ReadEarlierFiles {
+        read_earlier_files: bool,
+    },
+    /// Reports so many tokens, in and out.
+    Usage {
+        usage: (u64, u64),
+    },
+    /// Compacts the conversation in the middle of the turn.
+    Compact {
+        compact: bool,
+    },
     Fail {
         fail: String,
     },
@@ -119,6 +131,7 @@ fn first_text(input: &[AgentInputBlock]) -> &str {
 fn pair(item: &HistoryItem) -> Option<(SessionHistoryEventType, String)> {
     let first = |content: &[ContentBlock]| content.get(..1).unwrap_or_default().text();
     Some(match item {
+        HistoryItem::Summary(text) => ("summary".into(), text.clone()),
         HistoryItem::User(said) => (SessionHistoryEventType::UserMessage, first(&said.content)),
         HistoryItem::Agent(said) => (SessionHistoryEventType::AgentMessage, first(&said.content)),
         HistoryItem::ToolCall(call) => (call.event_type.clone(), call.name.clone()),
@@ -191,21 +204,38 @@ async fn run(turn: &Turn, step: Step) -> Result<(), AgentError> {
             turn.say(serde_json::to_string(&Vec::from_iter(history.iter().filter_map(pair)))?)
                 .await?;
         }
-        Step::ReadFiles { read_files: true } => {
-            for block in turn.params().input.iter().filter(|block| block.file_id.is_some()) {
-                let bytes = turn.file(block).await?;
-                let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
-                let hex: String =
-                    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-                turn.say(format!("{} {hex}", bytes.len())).await?;
+        Step::ReadFiles { read_files: true } => say_digests(turn, &turn.params().input).await?,
+        Step::ReadEarlierFiles { read_earlier_files: true } => {
+            for item in turn.history().await? {
+                if let HistoryItem::User(message) = item {
+                    say_digests(turn, &message.files).await?;
+                }
             }
+        }
+        Step::Usage { usage: (input, output) } => {
+            turn.report_usage("scripted", Tokens::new(input, output))?
+        }
+        Step::Compact { compact: true } => {
+            turn.compact().await?;
         }
         Step::Fail { fail } => return Err(AgentError::new(fail)),
         Step::Panic { panic } => assert!(!panic, "the script asked for a panic"),
         Step::Flush { .. }
         | Step::RefreshModelToken { .. }
         | Step::History { .. }
-        | Step::ReadFiles { .. } => {}
+        | Step::ReadFiles { .. }
+        | Step::ReadEarlierFiles { .. }
+        | Step::Compact { .. } => {}
+    }
+    Ok(())
+}
+
+async fn say_digests(turn: &Turn, blocks: &[AgentInputBlock]) -> Result<(), AgentError> {
+    for block in blocks.iter().filter(|block| block.file_id.is_some()) {
+        let bytes = turn.file(block).await?;
+        let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
+        let hex: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        turn.say(format!("{} {hex}", bytes.len())).await?;
     }
     Ok(())
 }
@@ -219,7 +249,11 @@ async fn run_effect(
     let input = Map::from_iter([("file".to_owned(), file.to_string_lossy().into())]);
     let permission =
         if must_ask { EvaluatedPermissionType::Ask } else { EvaluatedPermissionType::Allow };
-    let call = turn.tool_call("effect", input, permission).await?;
+    let call = match turn.tool_call("effect", input, permission).await {
+        // The tool policy has said no, and the call has its result.
+        Err(error) if error.code() == Some(JsonRpcErrorCode::FORBIDDEN) => return Ok(()),
+        call => call?,
+    };
     if must_ask && !call.ask().await?.is_allowed() {
         return Ok(call.fail("it was not allowed").await?);
     }

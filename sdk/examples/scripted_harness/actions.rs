@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bma_executor_sdk::harness::{Harness, Subscription, Update, UserMessage};
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use bma_executor_sdk::harness::{CompactOptions, Harness, Subscription, Update, UserMessage};
 use bma_executor_sdk::protocol::types::InteractionScope;
 use bma_executor_sdk::{Error, ErrorKind, Result};
 use serde::Deserialize;
@@ -18,7 +20,12 @@ pub(crate) enum Action {
         text: String,
         input_id: Option<String>,
         metadata: Option<BTreeMap<String, String>>,
+        #[serde(default)]
+        files: Vec<File>,
     },
+    Compact,
+    /// The tokens in and out.
+    Usage,
     Allow {
         interaction_id: String,
     },
@@ -41,6 +48,13 @@ pub(crate) enum Action {
     },
 }
 
+#[derive(Deserialize)]
+pub(crate) struct File {
+    name: String,
+    media_type: String,
+    base64: String,
+}
+
 pub(crate) async fn run(
     harness: &Harness,
     executor: Option<&str>,
@@ -56,8 +70,20 @@ pub(crate) async fn run(
         None => harness.pool().session(session_id),
     };
     match serde_json::from_str(line).map_err(|error| Error::new(ErrorKind::Invalid, error))? {
-        Action::Send { text, input_id, metadata } => {
-            let message = input_id.into_iter().fold(UserMessage::from(text), UserMessage::with_id);
+        Action::Compact => Ok(json!(session.compact(CompactOptions::new()).await?)),
+        Action::Usage => {
+            let tokens = session.usage().await?.total();
+            Ok(json!([tokens.input, tokens.output]))
+        }
+        Action::Send { text, input_id, metadata, files } => {
+            let mut message =
+                input_id.into_iter().fold(UserMessage::from(text), UserMessage::with_id);
+            for file in files {
+                let bytes = BASE64_STANDARD
+                    .decode(file.base64)
+                    .map_err(|error| Error::new(ErrorKind::Invalid, error))?;
+                message = message.with_file(file.name, file.media_type, bytes);
+            }
             let sent = session
                 .send(metadata.into_iter().fold(message, UserMessage::with_metadata))
                 .await?;

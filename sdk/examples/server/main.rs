@@ -38,7 +38,7 @@ async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
     let harness = builder.authenticator(agent_token).build()?;
     let app = routes::for_users(harness.clone())
         .route_layer(axum::middleware::from_fn_with_state(api_token, tokens::require))
-        .route("/executors", harness.axum_route()?);
+        .nest_service("/executors", harness.axum_route()?);
 
     let stop_requested = stop::requested()?;
     let listener = TcpListener::bind(&options.listen).await?;

@@ -11,6 +11,7 @@ use bma_executor_rpc::{
 };
 use futures_util::future::BoxFuture;
 
+use super::agent::compactor::{self, Compactor, SharedCompactor};
 use super::agent::handler::{Adapter, AgentHandler};
 use super::connect::connection::Connector;
 use super::connect::credentials::{Credentials, read_variables};
@@ -45,6 +46,8 @@ use crate::protocol::{cases::Case, types::ToolCallParams};
 pub struct Client {
     handle: StopOnDrop,
     agent: Option<Arc<dyn Agent>>,
+    /// The agent has it too, whichever was set first.
+    compactor: SharedCompactor,
     routes: Routes<ClientHandle>,
     tokens: Tokens,
     network: Network,
@@ -123,6 +126,7 @@ impl Client {
         Self {
             handle: StopOnDrop { client: ClientHandle::new() },
             agent: None,
+            compactor: SharedCompactor::default(),
             routes: Routes::default(),
             tokens,
             network: Network::new(),
@@ -154,8 +158,21 @@ impl Client {
             capability.working_log.get_or_insert(true);
         }
         self.handle.client.update_capabilities(|all| all.with_agent(capability));
-        self.agent = Some(Arc::new(Adapter::new(agent, self.handle())));
+        self.agent = Some(Arc::new(Adapter::new(agent, self.handle(), self.compactor.clone())));
         self
+    }
+
+    /// Lets the agent's conversations be compacted, by the harness or by [`Turn::compact`](super::Turn::compact),
+    /// and declares `context_maintenance`. Its history then begins with a [summary](super::HistoryItem::Summary).
+    /// [`Self::run`] fails if there is no agent, or a route for `session.compact` or its cancel.
+    pub fn compact_with(self, compactor: impl Compactor) -> Self {
+        let is_first = self.compactor.set(compactor::erase(compactor)).is_ok();
+        self.require(is_first, format_args!("compact_with is called twice"))
+    }
+
+    #[cfg(feature = "harness")]
+    pub(crate) fn compactor(&self) -> Option<compactor::Summarize> {
+        self.compactor.get().cloned()
     }
 
     /// Serves one tool in assigned sessions, and declares the capability that goes with it:
@@ -374,6 +391,18 @@ impl Client {
         }
         let client = &self.handle.client;
         let uplink = client.uplink();
+        let has_compactor = self.compactor.get().is_some();
+        if has_compactor {
+            if self.agent.is_none() {
+                return Err(Error::new(ErrorKind::Invalid, "compact_with needs serve_agent"));
+            }
+            uplink.update_capabilities(|mut all| {
+                if let Some(agent) = &mut all.agent {
+                    agent.context_maintenance = Some(true);
+                }
+                all
+            });
+        }
         let versions = versions::to_offer(self.versions, self.agent.is_some())?;
         #[cfg(feature = "tools")]
         let tools = self.toolbox.open(client, self.cancel_grace)?;
@@ -382,7 +411,8 @@ impl Client {
         uplink.set_downloads(Downloads::new(dialer.clone(), self.tokens.machine()));
         let turns =
             Turns::new(self.agent, self.cancel_grace, uplink.clone(), client.table().clone());
-        let dispatcher = Dispatcher::new(client.clone(), turns.clone(), self.routes)?;
+        let dispatcher =
+            Dispatcher::new(client.clone(), turns.clone(), self.routes, has_compactor)?;
         #[cfg(feature = "tools")]
         let dispatcher = dispatcher.with_tools(tools.clone())?;
         let journal = match self.start_journal {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use bma_executor_rpc::ids::{MAX_ID_BYTES, is_valid_id};
-use bma_executor_rpc::json::decode;
+use bma_executor_rpc::compaction::identity_of;
+use bma_executor_rpc::ids::{MAX_ID_BYTES, is_valid_id, require_ids};
+use bma_executor_rpc::json::{decode, require};
 use bma_executor_rpc::{
     Error, ErrorExt, ErrorKind, Inbound, Incoming, Peer, Result, Routes, close,
 };
@@ -11,6 +12,7 @@ use serde_json::value::RawValue;
 
 use super::connect::connection::Host;
 use super::connect::download::Downloads;
+use super::core::summary::Identity;
 use super::handle::ClientHandle;
 use super::runtime::references::References;
 use super::runtime::session_call::SessionCall;
@@ -25,6 +27,7 @@ use crate::protocol::types::{
     Capabilities, CustomToolResultResult, ExecutorCloseParams, ExecutorDrainResult,
     InteractionResponseResult, JsonRpcErrorCode as Code, SessionCloseResult,
 };
+use crate::protocol::validation::Violation;
 
 /// Requests served at once, and notifications likewise. The platform sends 8.
 const MAX_INBOUND: usize = 1024;
@@ -41,12 +44,17 @@ const RESERVED: &[&str] = &[
     m::TurnStart::NAME,
 ];
 
+/// Those that it serves for an agent that has a compactor.
+const COMPACTION: &[&str] = &[m::SessionCompact::NAME, m::SessionCompactCancel::NAME];
+
 #[derive(Clone)]
 pub(super) struct Dispatcher {
     client: ClientHandle,
     turns: Arc<Turns>,
     references: Arc<References>,
     routes: Arc<Routes<ClientHandle>>,
+    /// The methods that the sdk serves for this agent.
+    own_methods: Arc<[&'static str]>,
     #[cfg(feature = "tools")]
     tools: Option<Arc<Tools>>,
 }
@@ -56,15 +64,19 @@ impl Dispatcher {
         client: ClientHandle,
         turns: Arc<Turns>,
         routes: Routes<ClientHandle>,
+        has_compactor: bool,
     ) -> Result<Self> {
         let downloads = client.uplink().downloads()?;
-        routes.require_none_of(RESERVED)?;
-        require_served(&client.uplink().capabilities(Clone::clone), &routes, &downloads)?;
+        let own_methods = [RESERVED, if has_compactor { COMPACTION } else { &[] }].concat();
+        routes.require_none_of(&own_methods)?;
+        let is_served = |method: &str| own_methods.contains(&method) || routes.has(method);
+        require_served(&client.uplink().capabilities(Clone::clone), &is_served, &downloads)?;
         Ok(Self {
             client,
             references: References::new(downloads, turns.clone()),
             turns,
             routes: routes.into(),
+            own_methods: own_methods.into(),
             #[cfg(feature = "tools")]
             tools: None,
         })
@@ -122,6 +134,25 @@ impl Dispatcher {
             ToExecutor::SessionClose(close) => {
                 self.references.submit(SessionCall::Close(close, call.typed()))
             }
+            ToExecutor::SessionCompact(request) => {
+                let identity = identity_of(&request);
+                match check_compaction(request.validate(), &identity) {
+                    Ok(()) => self.references.submit(SessionCall::Compact(
+                        request,
+                        identity.into(),
+                        call.typed(),
+                    )),
+                    Err(error) => call.fail(&error),
+                }
+            }
+            ToExecutor::SessionCompactCancel(identity) => {
+                match check_compaction(identity.validate(), &identity) {
+                    Ok(()) => self
+                        .references
+                        .submit(SessionCall::CancelCompaction(identity, call.typed())),
+                    Err(error) => call.fail(&error),
+                }
+            }
             ToExecutor::InteractionResponse(answer) => match table.lock().waits(&answer.session_id)
             {
                 Some(waits) => waits.answer_interaction(answer, call.typed()),
@@ -162,14 +193,20 @@ fn malformed_input() -> Error {
     )
 }
 
+fn check_compaction(bounds: Result<(), Violation>, identity: &Identity) -> Result<()> {
+    bounds.map_err(|violation| Error::refused(Code::INVALID_PARAMS, violation.to_string()))?;
+    require_ids([&identity.session_id, &identity.expected_last_input_id])?;
+    require(!identity.model.trim().is_empty(), "model must not be blank")
+}
+
 /// A harness counts on what is declared.
 fn require_served(
     declared: &Capabilities,
-    routes: &Routes<ClientHandle>,
+    is_served: &dyn Fn(&str) -> bool,
     downloads: &Downloads,
 ) -> Result<()> {
     for &capability in capability::ALL.iter().filter(|known| known.is_granted_by(declared)) {
-        if let Some(why) = why_unserved(capability, routes, downloads) {
+        if let Some(why) = why_unserved(capability, is_served, downloads) {
             let message = format!("{capability} is declared and not served: {why}");
             return Err(Error::new(ErrorKind::Invalid, message));
         }
@@ -179,21 +216,20 @@ fn require_served(
 
 fn why_unserved(
     capability: Capability,
-    routes: &Routes<ClientHandle>,
+    is_served: &dyn Fn(&str) -> bool,
     downloads: &Downloads,
 ) -> Option<String> {
     let methods = capability.methods().filter(|info| info.direction != m::Direction::ToHarness);
     let (served, unserved): (Vec<_>, Vec<_>) =
-        methods.map(|info| info.name).partition(|name| RESERVED.contains(name) || routes.has(name));
+        methods.map(|info| info.name).partition(|name| is_served(name));
     let missing = format!("there is no route for {}", unserved.join(", "));
     match capability {
-        Capability::AGENT_INPUT_SKILLS => {
-            Some("the sdk neither checks skills nor gives a receipt".into())
-        }
         Capability::AGENT_INPUT_BY_REFERENCE if !downloads.is_a_machine() => {
             Some("fetching needs a machine id".into())
         }
-        Capability::AGENT_CONTEXT_MAINTENANCE if !unserved.is_empty() => Some(missing),
+        Capability::AGENT_CONTEXT_MAINTENANCE if !unserved.is_empty() => {
+            Some(format!("Client::compact_with is not called, and {missing}"))
+        }
         _ if served.is_empty() && !unserved.is_empty() => Some(missing),
         _ => None,
     }
@@ -221,7 +257,7 @@ impl Inbound for Dispatcher {
         }
         if is_sent_rightly && method == m::ExecutorClose::NAME {
             self.take_goodbye(params, call.peer());
-        } else if is_sent_rightly && RESERVED.contains(&method) {
+        } else if is_sent_rightly && self.own_methods.contains(&method) {
             match ToExecutor::decode(method, params.get()) {
                 Ok(message) => self.serve(message, call),
                 Err(refusal) => call.fail(&refusal.into()),

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bma_executor_rpc::{Error, ErrorKind, Result};
+use bma_executor_rpc::{Error, ErrorKind, Result, debug_as};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::kill_point::KillPoint;
 use super::wire::Wire;
-use crate::executor::{Client, ClientHandle};
+use crate::executor::{AgentHandler, Client, ClientHandle, Summarize};
 use crate::harness::Harness;
 use crate::protocol::types::AgentCapability;
 
-#[derive(Debug)]
 pub(super) struct Agent {
     executor_id: String,
     client: ClientHandle,
@@ -20,6 +19,27 @@ pub(super) struct Agent {
     successor: Option<(KillPoint, ClientHandle)>,
     wire: Arc<Wire>,
     running: AbortOnDropHandle<Result<()>>,
+    compactor: Option<Summarize>,
+}
+
+debug_as!(Agent, |it| executor_id: it.executor_id);
+
+/// What an agent's successor takes over from it.
+pub(super) struct Setup {
+    capability: AgentCapability,
+    compactor: Option<Summarize>,
+}
+
+impl Setup {
+    pub(super) fn for_agent(self, agent: impl AgentHandler) -> impl FnOnce(Client) -> Client {
+        move |client| {
+            let client = client.serve_agent(agent, self.capability);
+            match self.compactor {
+                Some(summarize) => client.compact_with(move |compaction| summarize(compaction)),
+                None => client,
+            }
+        }
+    }
 }
 
 fn client_on(wire: &Arc<Wire>) -> Client {
@@ -37,7 +57,9 @@ impl Agent {
         let wire = Wire::new(harness.pair(&executor_id));
         let client = set_up(client_on(&wire));
         let handle = client.handle();
-        Self::connect(harness, executor_id, wire, handle, client.run()).await
+        let compactor = client.compactor();
+        let agent = Self::connect(harness, executor_id, wire, handle, client.run()).await?;
+        Ok(Self { compactor, ..agent })
     }
 
     /// The same, with a second client that starts when the first is killed.
@@ -84,7 +106,7 @@ impl Agent {
                 return Err(Error::new(ErrorKind::Stopped, "the client stopped before it connected"));
             }
         }
-        Ok(Self { executor_id, client, successor: None, wire, running })
+        Ok(Self { executor_id, client, successor: None, wire, running, compactor: None })
     }
 
     pub(super) fn executor_id(&self) -> &str {
@@ -98,9 +120,10 @@ impl Agent {
         }
     }
 
-    pub(super) fn capability(&self) -> AgentCapability {
+    pub(super) fn setup(&self) -> Setup {
         let declared = self.client.uplink().capabilities(|all| all.agent.clone());
-        declared.map_or_else(|| AgentCapability::new(true), |agent| *agent)
+        let capability = declared.map_or_else(|| AgentCapability::new(true), |agent| *agent);
+        Setup { capability, compactor: self.compactor.clone() }
     }
 
     pub(super) fn has_stopped(&self) -> bool {

@@ -122,14 +122,13 @@ impl TestSession {
         Self { harness, session, updates, agent, left, seen, patience: Duration::from_secs(120) }
     }
 
-    /// Stops the agent as a crash would, and serves `agent` in its place, with the same capability
-    /// and default settings. A turn that was running ends as failed, unless it is resumable.
+    /// Stops the agent as a crash would, and serves `agent` in its place, with the same capability and
+    /// compactor, and default settings. A turn that was running ends as failed, unless it is resumable.
     ///
     /// # Errors
     /// If the agent does not connect.
     pub async fn restart(&mut self, agent: impl AgentHandler) -> Result<()> {
-        let capability = self.agent.capability();
-        self.restart_with(|client| client.serve_agent(agent, capability)).await
+        self.restart_with(self.agent.setup().for_agent(agent)).await
     }
 
     /// As [`Self::restart`], with a client as `set_up` makes it.
@@ -143,16 +142,14 @@ impl TestSession {
         Ok(())
     }
 
-    /// Serves `agent` on another executor, with the same capability and default settings, and has
+    /// Serves `agent` on another executor, with the same capability and compactor, and has
     /// the next turn start there. The earlier agent goes on running.
     ///
     /// # Errors
     /// If the agent does not connect.
     pub async fn move_to(&mut self, agent: impl AgentHandler) -> Result<()> {
         let id = format!("{FIRST_EXECUTOR}-{}", self.left.len() + 2);
-        let capability = self.agent.capability();
-        let next =
-            Agent::start(&self.harness, id, |client| client.serve_agent(agent, capability)).await?;
+        let next = Agent::start(&self.harness, id, self.agent.setup().for_agent(agent)).await?;
         self.session = self.harness.executor(next.executor_id()).session(self.session.id());
         self.left.push(std::mem::replace(&mut self.agent, next));
         Ok(())

@@ -158,7 +158,7 @@ async fn a_capability_that_nothing_serves_is_an_error_at_the_start() {
         |declared| Client::over(harness.pair("a")).serve_agent(agent(|_| pending()), declared);
     let processes = Capabilities::new().with_process(ProcessCapability::new(true));
     for (client, name) in [
-        (serving(capability().with_input_skills(true)), "agent.input_skills"),
+        (serving(capability().with_context_maintenance(true)), "agent.context_maintenance"),
         (serving(capability().with_input_by_reference(true)), "agent.input_by_reference"),
         (serving(capability()).capabilities(processes), "process.enabled"),
     ] {

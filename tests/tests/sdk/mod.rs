@@ -1,10 +1,12 @@
-//! The sdk through its public API. All but `transports` run on paused time and in-process links.
+//! The sdk through its public API. Those that need no socket run on paused time and in-process links.
 
 mod bounds;
+mod compaction;
 mod connection;
 mod crossing_over;
 mod delivery;
 mod downloads;
+mod files;
 mod fleet;
 mod guards;
 mod history;
@@ -22,11 +24,14 @@ mod sessions;
 mod stores;
 mod stress;
 mod stubs;
+mod supplied_tools;
 mod tool_chaos;
 mod tools;
 mod transports;
 mod truth;
+mod turn_settings;
 mod turns;
+mod usage;
 mod versions;
 mod working_log;
 

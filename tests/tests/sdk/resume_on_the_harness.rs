@@ -35,18 +35,18 @@ impl Process {
         Self { task: tokio::spawn(client.run_until(signal)), on_stop }
     }
 
-    async fn start(harness: &Harness, id: &str, agent: impl AgentHandler) -> Self {
+    pub(crate) async fn start(harness: &Harness, id: &str, agent: impl AgentHandler) -> Self {
         let process = Self::run(Client::over(harness.pair(id)), agent);
         sleep(seconds(1)).await;
         process
     }
 
-    async fn kill(self) {
+    pub(crate) async fn kill(self) {
         self.task.abort();
         sleep(seconds(1)).await;
     }
 
-    async fn stop(self) -> Shutdown {
+    pub(crate) async fn stop(self) -> Shutdown {
         self.on_stop.send(()).unwrap();
         self.task.await.unwrap().unwrap()
     }

@@ -70,7 +70,7 @@ async fn hit_machine(world: &World, executor: usize, mut random: Rng) {
                 machine.is_frozen.send_replace(false);
                 world.route(executor, random.usize(..2));
             }
-            9 if world.effects.is_some() => {
+            9 if world.facts.is_some() => {
                 note("stopped in good order");
                 world.stop_executor(executor).await;
                 sleep(millis(&mut random, 3000)).await;

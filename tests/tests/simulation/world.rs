@@ -1,6 +1,7 @@
 //! Three executors and two harnesses on one store, and the ways to start and stop each.
 
-use crate::simulation::resuming::agent::{Effects, Worker};
+use crate::simulation::resuming::agent::{Facts, Worker};
+use crate::simulation::resuming::memory::summarize;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -49,8 +50,8 @@ pub struct World {
     pub weather: Arc<Weather>,
     /// A raw start that is repeated after a close is a new turn, so a run has one or the other.
     pub has_closes: bool,
-    /// If the agents resume their turns: what their effects have done.
-    pub effects: Option<Arc<Effects>>,
+    /// If the agents resume their turns: what they really did.
+    pub facts: Option<Arc<Mutex<Facts>>>,
     store: FaultyStore,
     harnesses: Mutex<[Harness; 2]>,
     diary: Arc<Mutex<Diary>>,
@@ -63,7 +64,7 @@ fn new_harness(store: &FaultyStore, number: usize) -> Harness {
 }
 
 impl World {
-    pub fn new(random: &mut Rng, effects: Option<Arc<Effects>>) -> Self {
+    pub fn new(random: &mut Rng, facts: Option<Arc<Mutex<Facts>>>) -> Self {
         let weather = Arc::new(Weather::default());
         let dice = Mutex::new(random.fork());
         weather.has_store_faults.store(random.u8(..4) > 0, Relaxed);
@@ -86,7 +87,7 @@ impl World {
         let harnesses = Mutex::new([0, 1].map(|number| new_harness(&store, number)));
         let has_closes = random.u8(..3) > 0;
         let diary = Arc::new(Mutex::new(Diary::new()));
-        let world = Self { machines, weather, has_closes, effects, store, harnesses, diary };
+        let world = Self { machines, weather, has_closes, facts, store, harnesses, diary };
         for executor in 0..EXECUTORS.len() {
             world.route(executor, random.usize(..2));
             world.start_executor(executor, random);
@@ -139,9 +140,9 @@ impl World {
             .event_window([1, 4][random.usize(..2)])
             .shutdown_grace(seconds(2));
         let declared = capability().with_history_rebuild(executor != 0);
-        let mut client = match &self.effects {
-            Some(effects) => client.serve_agent(
-                Worker::new(effects.clone(), is_frozen.subscribe()),
+        let mut client = match &self.facts {
+            Some(facts) => client.compact_with(summarize).serve_agent(
+                Worker::new(facts.clone(), is_frozen.subscribe()),
                 declared.with_turn_resume(true),
             ),
             None => client.serve_agent(

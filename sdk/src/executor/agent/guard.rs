@@ -4,7 +4,7 @@ use bma_executor_rpc::{Error, ErrorKind, Result};
 use tokio::sync::OwnedRwLockReadGuard;
 
 use super::link::TurnLink;
-use crate::executor::core::turn_record::Step;
+use crate::executor::core::turn_record::{Repetition, Step};
 use crate::executor::runtime::live_turn::{Safeguard, turn_over};
 use crate::protocol::methods::SessionHistory;
 use crate::protocol::types::{JsonRpcErrorCode as Code, SessionHistoryParams};
@@ -15,7 +15,7 @@ const AFTER_ALL: i64 = i32::MAX as i64;
 /// The call that an effect belongs to.
 pub(super) struct GuardedCall<'a> {
     pub(super) id: &'a str,
-    pub(super) is_repeatable: bool,
+    pub(super) repetition: Repetition,
     /// Whether an interrupted run had made it.
     pub(super) is_recorded: bool,
 }
@@ -41,19 +41,16 @@ async fn ask_for_permit(link: &TurnLink, call: &GuardedCall<'_>) -> Result<Permi
     let turn = link.turn();
     match turn.safeguard() {
         Some(Safeguard::Record(steps)) => {
-            if !call.is_recorded && !call.is_repeatable {
+            if !call.is_recorded && call.repetition != Repetition::Harmless {
                 require_no_unmet_effect(link)?;
             }
             link.flush().await?;
             let running = steps.begin_effect().await;
-            steps.add(Step::Began {
-                call_id: call.id.to_owned(),
-                is_repeatable: call.is_repeatable,
-            });
+            steps.add(Step::Began { call_id: call.id.to_owned(), repetition: call.repetition });
             turn.flush_record().await?;
             Ok(Permit { _running: Some(running) })
         }
-        Some(Safeguard::None) if !call.is_repeatable => {
+        Some(Safeguard::None) if call.repetition != Repetition::Harmless => {
             let why = "the harness keeps no working log, so this call may have run before. Give the client an outbox file, or do not declare turn_resume";
             Err(Error::new(ErrorKind::Invalid, why))
         }

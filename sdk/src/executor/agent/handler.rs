@@ -1,19 +1,23 @@
 //! What an agent's author implements.
 
 use std::any::Any;
-use std::fmt;
+
 use std::sync::Arc;
 
 use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::{Error, ErrorExt, debug_as};
 
+use super::compacting;
+use super::compactor::SharedCompactor;
+use super::error::AgentError;
+use super::link::TurnLink;
 use super::turn::Turn;
+use crate::executor::core::summary::Summary;
 use crate::executor::handle::ClientHandle;
 use crate::executor::runtime::hooks::{Agent, EndedTurn, Hook, Work, run_hook};
 use crate::executor::runtime::live_turn::LiveTurn;
 use crate::protocol::types::{
-    AgentErrorCode, AgentTurnConfig, JsonRpcError, JsonRpcErrorCode, TurnStartParams,
-    TurnStartResult,
+    AgentTurnConfig, JsonRpcErrorCode, SessionCompactParams, TurnStartParams, TurnStartResult,
 };
 
 /// An agent. Only [`run_turn`](Self::run_turn) is needed; write the methods as `async fn`.
@@ -147,69 +151,16 @@ impl OpenedTurn {
 
 debug_as!(OpenedTurn, |it| session_ref: it.session_ref);
 
-/// Why an agent failed. `?` makes one of any error, and its text goes to the harness.
-#[derive(Debug)]
-pub struct AgentError {
-    message: String,
-    code: Option<AgentErrorCode>,
-    rpc: Option<Box<JsonRpcError>>,
-}
-
-impl AgentError {
-    /// A failure with no particular code.
-    pub fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), code: None, rpc: None }
-    }
-
-    /// Sets the type of the turn's `session.error` event.
-    #[must_use]
-    pub fn with_code(mut self, code: AgentErrorCode) -> Self {
-        self.code = Some(code);
-        self
-    }
-
-    /// A refusal by `open_turn` or `close_session`, which the harness gets under this code.
-    pub fn protocol(code: JsonRpcErrorCode, message: impl Into<String>) -> Self {
-        Error::refused(code, message).into()
-    }
-
-    /// The type of the turn's `session.error` event.
-    #[must_use]
-    pub fn code(&self) -> AgentErrorCode {
-        self.code.clone().unwrap_or(AgentErrorCode::AgentError)
-    }
-
-    fn into_refusal(self) -> Error {
-        match self.rpc {
-            Some(error) => (*error).into(),
-            None => Error::refused(JsonRpcErrorCode::INTERNAL_ERROR, self.message),
-        }
-    }
-}
-
-impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for AgentError {
-    fn from(error: E) -> Self {
-        let error = error.into();
-        let rpc = error.downcast_ref::<Error>().and_then(Error::rpc_error).cloned().map(Box::new);
-        Self { message: error.to_string(), code: None, rpc }
-    }
-}
-
-impl fmt::Display for AgentError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
 /// Presents a handler to the runtime.
 pub(crate) struct Adapter<A> {
     handler: A,
     client: ClientHandle,
+    compactor: SharedCompactor,
 }
 
 impl<A: AgentHandler> Adapter<A> {
-    pub(crate) fn new(handler: A, client: ClientHandle) -> Self {
-        Self { handler, client }
+    pub(crate) fn new(handler: A, client: ClientHandle, compactor: SharedCompactor) -> Self {
+        Self { handler, client, compactor }
     }
 
     async fn open_turn(self: Arc<Self>, turn: Turn) -> Result<OpenedTurn, AgentError> {
@@ -251,7 +202,7 @@ impl<A: AgentHandler> Agent for Adapter<A> {
         params: TurnStartParams,
         known_ref: Option<String>,
     ) -> Hook<(TurnStartResult, Work)> {
-        let turn = Turn::new(live, params, self.client.clone());
+        let turn = Turn::new(live, params, self.client.clone(), self.compactor.get().cloned());
         Box::pin(async move {
             let opened =
                 self.clone().open_turn(turn.clone()).await.map_err(AgentError::into_refusal)?;
@@ -267,7 +218,7 @@ impl<A: AgentHandler> Agent for Adapter<A> {
                 Error::refused(JsonRpcErrorCode::INTERNAL_ERROR, why)
             })?;
             let run = self.run(turn, result.executor_session_ref.clone());
-            let work = async { run.await.map_err(|error| (error.code(), error.message)) };
+            let work = async { run.await.map_err(|error| (error.code(), error.to_string())) };
             Ok((result, Box::pin(work) as Work))
         })
     }
@@ -276,6 +227,19 @@ impl<A: AgentHandler> Agent for Adapter<A> {
         Box::pin(async move {
             self.handler.turn_ended(ended).await;
             Ok(())
+        })
+    }
+
+    fn summarize(
+        self: Arc<Self>,
+        scope: Arc<LiveTurn>,
+        request: SessionCompactParams,
+        latest: Option<Summary>,
+    ) -> Hook<Summary> {
+        Box::pin(async move {
+            let link = TurnLink::new(scope, self.client.clone());
+            let summary = compacting::for_the_harness(&link, self.compactor.get(), request, latest);
+            summary.await.map_err(AgentError::into_refusal)
         })
     }
 

@@ -11,8 +11,8 @@ use crate::executor::runtime::emitting;
 use crate::executor::runtime::live_turn::LiveTurn;
 use crate::executor::runtime::turn_waits::TurnWaits;
 use crate::protocol::types::{
-    AgentEvent, EventDeltaType, InteractionCancelReason, InteractionOutcome,
-    SessionEventDeltaParams,
+    AgentCapabilityPlatformCredentialsItem, AgentEvent, Capabilities, EventDeltaType,
+    InteractionCancelReason, InteractionOutcome, SessionEventDeltaParams, TurnStartParams,
 };
 
 /// A longer delta is dropped, since it could overrun the harness's frame limit.
@@ -22,6 +22,7 @@ const MAX_DELTA_BYTES: usize = 128 << 10;
 pub(super) struct TurnLink {
     turn: Arc<LiveTurn>,
     client: ClientHandle,
+    has_remote_tools: bool,
 }
 
 /// An event that is emitted when this is dropped, unless it has been by then.
@@ -40,7 +41,36 @@ impl Drop for Owed<'_> {
 
 impl TurnLink {
     pub(super) fn new(turn: Arc<LiveTurn>, client: ClientHandle) -> Self {
-        Self { turn, client }
+        Self { turn, client, has_remote_tools: false }
+    }
+
+    /// Half a credential counts, so that its lack makes no tool run on the wrong machine.
+    pub(super) fn for_turn(self, start: &TurnStartParams) -> Self {
+        let has_endpoint =
+            start.metadata.iter().flatten().any(|(name, _)| name.starts_with("tools_mcp_"));
+        let is_brain = |declared: &Capabilities| {
+            let credentials =
+                declared.agent.as_ref().and_then(|agent| agent.platform_credentials.as_ref());
+            credentials.is_some_and(|all| {
+                all.contains(&AgentCapabilityPlatformCredentialsItem::BrainTools)
+            })
+        };
+        Self {
+            has_remote_tools: has_endpoint && self.client.uplink().capabilities(is_brain),
+            ..self
+        }
+    }
+
+    pub(super) fn has_remote_tools(&self) -> bool {
+        self.has_remote_tools
+    }
+
+    pub(super) fn is_newly_compacted(&self) -> bool {
+        let mut locked = self.client.table().lock();
+        locked
+            .sessions()
+            .get(self.turn.session_id())
+            .is_some_and(|session| session.is_newly_compacted())
     }
 
     pub(super) fn turn(&self) -> &Arc<LiveTurn> {

@@ -1,5 +1,10 @@
-//! What an agent's author touches.
+//! What an agent's author works with.
 
+mod compacting;
+pub(super) mod compactor;
+pub(super) mod custom_tool;
+pub(super) mod error;
+mod files;
 mod guard;
 pub(super) mod handler;
 pub(super) mod history;
@@ -8,5 +13,8 @@ pub(super) mod interaction;
 mod link;
 pub(super) mod message;
 pub(super) mod model_credentials;
+mod owed_result;
+#[cfg(feature = "mcp")]
+pub(super) mod supplied_tools;
 pub(super) mod tool;
 pub(super) mod turn;

@@ -1,5 +1,6 @@
 //! The platform's model credentials, kept fresh.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bma_executor_rpc::time::{Backoff, time_until};
@@ -20,6 +21,13 @@ pub struct ModelCredentials {
 }
 
 impl ModelCredentials {
+    pub(super) fn in_metadata(metadata: &BTreeMap<String, String>) -> Option<Self> {
+        Some(Self {
+            base_url: metadata.get("model_base_url")?.clone(),
+            token: metadata.get("model_token")?.clone(),
+        })
+    }
+
     /// The endpoint's base URL.
     #[must_use]
     pub fn base_url(&self) -> &str {
@@ -55,9 +63,8 @@ impl Cache {
     pub(super) fn of_turn(params: &TurnStartParams) -> Option<Self> {
         let metadata = params.metadata.as_ref()?;
         let expires_at = metadata.get("model_token_expires_at").map(String::as_str);
-        let url = metadata.get("model_base_url")?;
-        let token = metadata.get("model_token")?;
-        Some(Self::new(url, token, expires_at, Duration::ZERO))
+        let given = ModelCredentials::in_metadata(metadata)?;
+        Some(Self::new(&given.base_url, &given.token, expires_at, Duration::ZERO))
     }
 
     /// Awaits `refresh` only if that is due.

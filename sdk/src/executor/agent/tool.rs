@@ -1,167 +1,174 @@
-//! Tool calls that the agent runs itself, and those that the application runs for it.
+//! Tool calls that the agent runs itself, or has the platform run.
 
 use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use bma_executor_rpc::events::{NEVER_RAN, OUTCOME_UNKNOWN, text_content};
-use bma_executor_rpc::ids::{hex, new_id};
-use bma_executor_rpc::{Error, ErrorKind, Result, check_params};
+use bma_executor_rpc::events::NEVER_RAN;
+use bma_executor_rpc::ids::sha256_hex;
+use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params};
 use serde_json::{Map, Value};
-use tokio::sync::oneshot;
 
-use super::guard::{self, GuardedCall};
+use super::custom_tool::CustomToolCall;
+use super::guard::{self, GuardedCall, Permit};
 use super::interaction::Interaction;
 use super::link::TurnLink;
+use super::owed_result::OwedResult;
 #[cfg(doc)]
 use crate::executor::Turn;
 use crate::executor::core::history::PastToolResult;
-use crate::executor::core::outbox::NewEvent;
-use crate::executor::core::replay::{Effect, RecordedCall};
-use crate::executor::core::turn_record::result_id;
-use crate::executor::runtime::live_turn::turn_over;
-use crate::protocol::capability::Capability;
-use crate::protocol::stubs::Refusal;
+use crate::executor::core::replay::RecordedCall;
+use crate::executor::core::turn_record::Repetition;
 use crate::protocol::types::{
-    AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentToolResultEvent,
-    AgentToolUseEvent, ContentBlock, EvaluatedPermissionType, InteractionOutcome,
-    InteractionResponseParams, InteractionScope,
+    AgentEvent, AgentToolResultEvent, ContentBlock, EvaluatedPermissionType as Permission,
+    InteractionOutcome, InteractionResponseParams, InteractionScope, JsonRpcErrorCode as Code,
 };
 
-/// Makes sure that a tool call in the log is followed by its result.
-#[derive(Debug)]
-struct OwedResult {
-    link: TurnLink,
-    tool_use_id: String,
-    unannounced: Option<NewEvent>,
-    is_settled: bool,
-    /// Whether it was asked for, by the user or by the guard, and has not been allowed.
-    lacks_approval: AtomicBool,
-}
-
-impl OwedResult {
-    fn new(link: &TurnLink, call: &impl serde::Serialize) -> Self {
-        let tool_use_id = new_id("evt");
-        let unannounced = Some(NewEvent::new(tool_use_id.clone(), call));
-        Self {
-            link: link.clone(),
-            tool_use_id,
-            unannounced,
-            is_settled: false,
-            lacks_approval: AtomicBool::new(false),
-        }
-    }
-
-    /// For a call that is in the log already.
-    fn recorded(link: &TurnLink, call: &RecordedCall, lacks_approval: bool) -> Self {
-        Self {
-            link: link.clone(),
-            tool_use_id: call.id.clone(),
-            unannounced: None,
-            is_settled: call.result.is_some(),
-            lacks_approval: lacks_approval.into(),
-        }
-    }
-
-    async fn announce(&mut self) -> Result<()> {
-        self.link.emit(&mut self.unannounced).await.inspect_err(|_| self.is_settled = true)
-    }
-
-    fn event(&self) -> AgentToolResultEvent {
-        AgentToolResultEvent::new(&self.tool_use_id)
-    }
-
-    fn failure(&self, why: impl Into<String>) -> AgentToolResultEvent {
-        self.event().with_content(text_content(why)).with_is_error(true)
-    }
-
-    async fn settle(&mut self, result: AgentToolResultEvent) -> Result<()> {
-        if self.is_settled {
-            return Ok(());
-        }
-        check_params(result.validate())?;
-        self.is_settled = true;
-        let emitted =
-            self.link.emit_surely(NewEvent::new(result_id(&self.tool_use_id), &result)).await;
-        // A result that was refused leaves the call open, so the drop closes it as failed.
-        emitted.inspect_err(|error| self.is_settled = error.kind() != ErrorKind::TooLarge)
-    }
-}
-
-impl Drop for OwedResult {
-    fn drop(&mut self) {
-        if !self.is_settled && self.unannounced.is_none() {
-            let why = if *self.lacks_approval.get_mut() { NEVER_RAN } else { OUTCOME_UNKNOWN };
-            self.link.emit_now(NewEvent::new(result_id(&self.tool_use_id), &self.failure(why)));
-        }
-    }
-}
+const DENIED_BY_POLICY: &str = "The tool policy does not allow it.";
 
 /// A tool call in the log, from [`Turn::tool_call`]. Dropped unfinished, it emits a failed result.
 #[derive(Debug)]
 #[must_use]
 pub struct ToolCall {
     result: OwedResult,
-    event: AgentToolUseEvent,
+    tool: Tool,
     times_asked: AtomicU32,
+    /// What `ask` gives with no card.
+    known_answer: Option<Box<Approval>>,
+    /// Of the card on which the user allowed it.
+    approval_id: OnceLock<String>,
     is_repeatable: bool,
     /// If an interrupted run had made it.
     recorded: Option<RecordedCall>,
 }
 
+/// What the two kinds of event have to say of a call.
+#[derive(Debug)]
+struct Tool {
+    name: String,
+    mcp_server_name: Option<String>,
+    input: Map<String, Value>,
+    permission: Option<Permission>,
+}
+
+/// What a call's effect is to do.
+pub(super) enum Clearance {
+    /// Run, while this is held.
+    Run(Permit),
+    /// Nothing, since the call has this result.
+    Skip(PastToolResult),
+}
+
+impl Tool {
+    fn of(event: AgentEvent) -> Option<Self> {
+        let (name, mcp_server_name, input, evaluated) = match event {
+            AgentEvent::AgentToolUse(call) => {
+                (call.name, None, call.input, call.evaluated_permission)
+            }
+            AgentEvent::AgentMcpToolUse(call) => {
+                (call.name, Some(call.mcp_server_name), call.input, call.evaluated_permission)
+            }
+            _ => return None,
+        };
+        Some(Self { name, mcp_server_name, input, permission: evaluated.map(|it| it.type_) })
+    }
+}
+
 impl ToolCall {
-    pub(super) async fn announce(link: &TurnLink, event: AgentToolUseEvent) -> Result<Self> {
-        check_params(event.validate())?;
-        if link.turn().resumed().is_some()
-            && let Some(call) =
-                link.recorded_like(&event.clone().into()).and_then(|found| found.call)
-        {
-            return Ok(Self::recorded(link, event, call));
-        }
-        let mut result = OwedResult::new(link, &event);
-        result.announce().await?;
-        Ok(Self {
+    fn new(result: OwedResult, tool: Tool, recorded: Option<RecordedCall>) -> Self {
+        let begun = recorded.as_ref().and_then(|call| call.begun);
+        let awaits_approval =
+            recorded.as_ref().is_some_and(|call| !call.is_allowed) && begun.is_none();
+        result.set_lacks_approval(match tool.permission {
+            Some(Permission::Ask) => awaits_approval,
+            Some(Permission::Deny) => true,
+            _ => false,
+        });
+        Self {
             result,
-            event,
+            tool,
             times_asked: AtomicU32::new(0),
-            is_repeatable: false,
-            recorded: None,
-        })
+            known_answer: None,
+            approval_id: OnceLock::new(),
+            is_repeatable: begun == Some(Repetition::Harmless),
+            recorded,
+        }
     }
 
-    fn recorded(link: &TurnLink, event: AgentToolUseEvent, call: RecordedCall) -> Self {
-        let lacks_approval =
-            must_ask(&event) && !call.is_allowed && call.effect == Effect::NotBegun;
-        Self {
-            result: OwedResult::recorded(link, &call, lacks_approval),
-            event,
-            times_asked: AtomicU32::new(0),
-            is_repeatable: call.effect == Effect::Repeatable,
-            recorded: Some(call),
+    /// `event` is an `agent.tool_use` or an `agent.mcp_tool_use`.
+    pub(super) async fn announce(link: &TurnLink, event: AgentEvent) -> Result<Self> {
+        check_params(event.validate())?;
+        let recorded = link.recorded_like(&event).and_then(|found| found.call);
+        let result = match &recorded {
+            Some(call) => OwedResult::recorded(link, call),
+            None => OwedResult::new(link, &event),
+        };
+        let tool = Tool::of(event)
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, "that is no tool call"))?;
+        let mut call = Self::new(result, tool, recorded);
+        call.result.announce().await.map(|()| call)
+    }
+
+    /// Obeys the policy, if that has put the call's permission in place of the one that the agent counts on.
+    pub(super) async fn in_place_of(mut self, agents_own: &Permission) -> Result<Self> {
+        let answer = match self.tool.permission.as_ref().filter(|decided| *decided != agents_own) {
+            None => return Ok(self),
+            Some(Permission::Ask) => self.ask().await?,
+            Some(Permission::Allow) => self.answer_of_the_policy(InteractionOutcome::Allow),
+            Some(_) => {
+                let Approval(denial) = self.answer_of_the_policy(InteractionOutcome::Deny);
+                Approval(denial.with_deny_message(DENIED_BY_POLICY))
+            }
+        };
+        // This agent will not ask, so only an error keeps it from running the tool.
+        if *agents_own == Permission::Allow && !answer.is_allowed() {
+            let why = answer.refusal();
+            self.fail(&why).await?;
+            return Err(Error::refused(Code::FORBIDDEN, why));
         }
+        self.known_answer = Some(answer.into());
+        Ok(self)
+    }
+
+    fn answer_of_the_policy(&self, outcome: InteractionOutcome) -> Approval {
+        Approval(InteractionResponseParams::new(
+            "",
+            outcome,
+            &**self.result.link().turn().session_id(),
+        ))
     }
 
     /// The tool's name.
     #[must_use]
     pub fn name(&self) -> &str {
-        &self.event.name
+        &self.tool.name
+    }
+
+    /// The MCP server that has the tool, if one does.
+    #[must_use]
+    pub fn mcp_server_name(&self) -> Option<&str> {
+        self.tool.mcp_server_name.as_deref()
     }
 
     /// The tool's input.
     #[must_use]
     pub fn input(&self) -> &Map<String, Value> {
-        &self.event.input
+        &self.tool.input
     }
 
-    /// Whether it was made with the permission `ask`.
+    /// Whether it may run only if [`Self::ask`] allows it.
     #[must_use]
     pub fn must_ask(&self) -> bool {
-        must_ask(&self.event)
+        match &self.known_answer {
+            Some(answer) => !answer.is_allowed(),
+            None => self.tool.permission == Some(Permission::Ask),
+        }
     }
 
     /// Its `tool_use_id`.
     #[must_use]
     pub fn id(&self) -> &str {
-        &self.result.tool_use_id
+        self.result.call_id()
     }
 
     /// Asks the user to allow the call, this once or for the session. Each call asks anew. In a resumed
@@ -181,21 +188,25 @@ impl ToolCall {
         &self,
         adjust: impl FnOnce(Interaction) -> Interaction,
     ) -> Result<Approval> {
-        let turn = self.result.link.turn();
+        if let Some(answer) = &self.known_answer {
+            return Ok(Approval::clone(answer));
+        }
+        let turn = self.result.link().turn();
         let call_id = match self.times_asked.fetch_add(1, Ordering::Relaxed) {
             0 => {
-                self.result.lacks_approval.store(true, Ordering::Relaxed);
+                self.result.set_lacks_approval(true);
                 self.id().to_owned()
             }
             earlier => format!("{}#{earlier}", self.id()),
         };
         let request = Interaction::permission(self.id())
             .with_id(approval_id(turn.session_id(), turn.turn_id(), &call_id))
-            .with_tool(&self.event.name, self.event.input.clone())
+            .with_tool(self.name(), self.input().clone())
             .with_scopes(vec![InteractionScope::Once, InteractionScope::Session]);
-        let approval = Approval(adjust(request).ask(&self.result.link).await?);
+        let approval = Approval(adjust(request).ask(self.result.link()).await?);
         if approval.is_allowed() {
-            self.result.lacks_approval.store(false, Ordering::Relaxed);
+            self.result.set_lacks_approval(false);
+            self.approval_id.get_or_init(|| approval.0.interaction_id.clone());
         }
         Ok(approval)
     }
@@ -208,7 +219,8 @@ impl ToolCall {
     }
 
     /// Runs the tool's effect, at most once whatever is killed, and emits and gives its result. An `Err`
-    /// of the effect is a failed result, and no error of this call.
+    /// of the effect is a failed result, and no error of this call. So is a call with the permission `deny`,
+    /// whose effect never runs.
     ///
     /// The effect begins only after the harness has stored the call, and has said that the turn is still
     /// open. In a resumable turn the harness also stores that it began, and the result before this
@@ -217,8 +229,9 @@ impl ToolCall {
     ///
     /// # Errors
     /// The effect has not run after [`ErrorKind::TurnOver`] from the guard, or after
-    /// [`ErrorKind::Invalid`]: the call was asked for and not allowed, or it cannot be known whether the
-    /// effect has run before. Also those of [`Self::finish`], after it has run.
+    /// [`ErrorKind::Invalid`]: the call was asked for and not allowed, the turn's
+    /// [tools are remote](Turn::has_remote_tools), or it cannot be known whether the effect has run before.
+    /// Also those of [`Self::finish`], after it has run.
     ///
     /// # Cancel safety
     /// A dropped call drops the effect, and emits a failed result which says whether that had begun.
@@ -226,28 +239,52 @@ impl ToolCall {
         mut self,
         effect: impl Future<Output = Result<Vec<ContentBlock>, E>>,
     ) -> Result<PastToolResult> {
-        if let Some(result) = self.recorded.as_mut().and_then(|call| call.result.take()) {
-            return Ok(result);
+        if self.result.link().has_remote_tools() {
+            self.result.set_lacks_approval(true);
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "the turn's tools are on another machine, so none runs here",
+            ));
         }
-        if *self.result.lacks_approval.get_mut() {
-            return Err(Error::new(ErrorKind::Invalid, "the user has not allowed the call"));
-        }
-        let has_begun = self.recorded.as_ref().is_some_and(|call| call.effect != Effect::NotBegun);
-        *self.result.lacks_approval.get_mut() = !has_begun;
-        let call = GuardedCall {
-            id: self.id(),
-            is_repeatable: self.is_repeatable,
-            is_recorded: self.recorded.is_some(),
+        let repetition = if self.is_repeatable { Repetition::Harmless } else { Repetition::Never };
+        let _permit = match self.clear(repetition).await? {
+            Clearance::Run(permit) => permit,
+            Clearance::Skip(result) => return Ok(result),
         };
-        let _permit = guard::permit(&self.result.link, call).await?;
-        *self.result.lacks_approval.get_mut() = false;
         let event = match effect.await {
             Ok(content) => self.result.event().with_content(content).with_is_error(false),
             Err(error) => self.result.failure(error.to_string()),
         };
-        let result = PastToolResult::of_event(&event);
-        self.result.settle(event).await?;
-        Ok(result)
+        self.settle(event).await
+    }
+
+    /// Whether its effect began in an interrupted run.
+    pub(super) fn has_begun_before(&self) -> bool {
+        self.recorded.as_ref().is_some_and(|call| call.begun.is_some())
+    }
+
+    pub(super) async fn clear(&mut self, repetition: Repetition) -> Result<Clearance> {
+        if let Some(result) = self.recorded.as_mut().and_then(|call| call.result.take()) {
+            return Ok(Clearance::Skip(result));
+        } else if self.tool.permission == Some(Permission::Deny) {
+            return self.settle(self.result.failure(NEVER_RAN)).await.map(Clearance::Skip);
+        } else if self.result.lacks_approval() {
+            return Err(Error::new(ErrorKind::Invalid, "the user has not allowed the call"));
+        }
+        self.result.set_lacks_approval(!self.has_begun_before());
+        let call = GuardedCall { id: self.id(), repetition, is_recorded: self.recorded.is_some() };
+        let permit = guard::permit(self.result.link(), call).await?;
+        self.result.set_lacks_approval(false);
+        Ok(Clearance::Run(permit))
+    }
+
+    pub(super) async fn settle(&mut self, result: AgentToolResultEvent) -> Result<PastToolResult> {
+        self.result.settle(result).await
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(super) fn approval_id(&self) -> Option<&str> {
+        self.approval_id.get().map(String::as_str)
     }
 
     /// Emits the call's result.
@@ -259,7 +296,7 @@ impl ToolCall {
     /// A dropped call emits the result all the same, once.
     pub async fn finish(mut self, content: Vec<ContentBlock>) -> Result<()> {
         let result = self.result.event().with_content(content).with_is_error(false);
-        self.result.settle(result).await
+        self.settle(result).await.map(drop)
     }
 
     /// Emits a failed result, as for a call that was denied.
@@ -268,14 +305,8 @@ impl ToolCall {
     /// Those of [`Self::finish`], whose cancel safety this shares.
     pub async fn fail(mut self, reason: impl Into<String>) -> Result<()> {
         let result = self.result.failure(reason);
-        self.result.settle(result).await
+        self.settle(result).await.map(drop)
     }
-}
-
-fn must_ask(call: &AgentToolUseEvent) -> bool {
-    call.evaluated_permission
-        .as_ref()
-        .is_some_and(|permission| permission.type_ == EvaluatedPermissionType::Ask)
 }
 
 /// A call that an interrupted run left without a result, from [`Turn::take_open_calls`]. Dropping it
@@ -284,7 +315,8 @@ fn must_ask(call: &AgentToolUseEvent) -> bool {
 #[must_use]
 #[non_exhaustive]
 pub enum OpenCall {
-    /// One of the agent's tools. Its effect has not begun, or is [repeatable](ToolCall::repeatable).
+    /// One of the agent's tools, or one that the platform supplies. Its effect has not begun, or may be
+    /// repeated.
     Own(Box<ToolCall>),
     /// One that the application runs.
     Custom(CustomToolCall),
@@ -292,11 +324,12 @@ pub enum OpenCall {
 
 impl OpenCall {
     pub(super) fn of(link: &TurnLink, call: RecordedCall) -> Option<Self> {
-        match call.event.clone() {
-            AgentEvent::AgentToolUse(event) => {
-                Some(Self::Own(ToolCall::recorded(link, event, call).into()))
+        match Tool::of(call.event.clone()) {
+            Some(tool) => {
+                let result = OwedResult::recorded(link, &call);
+                Some(Self::Own(ToolCall::new(result, tool, Some(call)).into()))
             }
-            _ => CustomToolCall::recorded(link, &call).ok().map(Self::Custom),
+            None => CustomToolCall::recorded(link, &call).ok().map(Self::Custom),
         }
     }
 }
@@ -304,8 +337,7 @@ impl OpenCall {
 /// The form of id that the platform adopts as its own.
 fn approval_id(session_id: &str, turn_id: &str, call_id: &str) -> String {
     let name = [session_id, turn_id, call_id].join("\0");
-    let digest = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());
-    format!("appr_{}", hex(&digest.as_ref()[..12]))
+    format!("appr_{:.24}", sha256_hex(name.as_bytes()))
 }
 
 /// The user's answer to [`ToolCall::ask`].
@@ -313,6 +345,11 @@ fn approval_id(session_id: &str, turn_id: &str, call_id: &str) -> String {
 pub struct Approval(InteractionResponseParams);
 
 impl Approval {
+    /// What a call that was not allowed gets as its result.
+    pub(super) fn refusal(&self) -> String {
+        format!("{NEVER_RAN} {}", self.deny_message().unwrap_or_default()).trim_end().to_owned()
+    }
+
     /// Whether the outcome is `allow`. Any other, one unknown today included, is a no.
     #[must_use]
     pub fn is_allowed(&self) -> bool {
@@ -335,71 +372,6 @@ impl Approval {
     #[must_use]
     pub fn response(&self) -> &InteractionResponseParams {
         &self.0
-    }
-}
-
-/// A call that the application runs, from [`Turn::request_custom_tool`].
-///
-/// Dropping it gives up, as the protocol has it: by a failed `agent.tool_result`. So a timeout
-/// around [`Self::result`] is all that giving up takes.
-#[derive(Debug)]
-#[must_use]
-pub struct CustomToolCall {
-    result: OwedResult,
-    answer: oneshot::Receiver<AgentCustomToolResultParams>,
-}
-
-impl CustomToolCall {
-    pub(super) async fn announce(link: &TurnLink, event: AgentCustomToolUseEvent) -> Result<Self> {
-        let needed = Capability::AGENT_CUSTOM_TOOLS;
-        if !link.client().uplink().capabilities(|declared| needed.is_granted_by(declared)) {
-            return Err(Refusal::undeclared(needed).into());
-        }
-        check_params(event.validate())?;
-        if link.turn().resumed().is_some()
-            && let Some(call) =
-                link.recorded_like(&event.clone().into()).and_then(|found| found.call)
-        {
-            return Self::recorded(link, &call);
-        }
-        let result = OwedResult::new(link, &event);
-        let answer = link.waits(|waits| waits.await_custom_tool(&result.tool_use_id))??;
-        let mut call = Self { answer, result };
-        call.result.announce().await.map(|()| call)
-    }
-
-    fn recorded(link: &TurnLink, call: &RecordedCall) -> Result<Self> {
-        let answer = link.waits(|waits| waits.await_custom_tool(&call.id))??;
-        Ok(Self { result: OwedResult::recorded(link, call, false), answer })
-    }
-
-    /// Its `tool_use_id`.
-    #[must_use]
-    pub fn id(&self) -> &str {
-        &self.result.tool_use_id
-    }
-
-    /// Waits for the application's result.
-    ///
-    /// # Errors
-    /// [`ErrorKind::TurnOver`] when the turn is cancelled.
-    ///
-    /// # Cancel safety
-    /// A dropped call gives up.
-    pub async fn result(mut self) -> Result<AgentCustomToolResultParams> {
-        let answer = (&mut self.answer).await;
-        self.result.is_settled = true;
-        self.result.link.turn().check_lease()?;
-        answer.map_err(|_| turn_over())
-    }
-}
-
-impl Drop for CustomToolCall {
-    fn drop(&mut self) {
-        // If it no longer waits, it was answered or its turn was cancelled.
-        if !self.result.link.waits(|waits| waits.give_up_custom_tool(self.id())).unwrap_or(false) {
-            self.result.is_settled = true;
-        }
     }
 }
 

@@ -6,27 +6,33 @@ use std::sync::{Arc, Mutex};
 
 use bma_executor_rpc::events::{BlockText, text_content};
 use bma_executor_rpc::sync::lock;
+use bma_executor_rpc::usage::{Tokens, Usage};
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params, debug_as};
 use serde_json::{Map, Value};
 
-use super::history::{HistoryPages, after_run_start};
+use super::compactor::Summarize;
+use super::custom_tool::CustomToolCall;
+use super::files;
+use super::history::{HistoryPages, Start, after_run_start};
 use super::inputs::Inputs;
 use super::interaction::Interaction;
 use super::link::TurnLink;
 use super::message::{EventId, MessageStream};
 use super::model_credentials::{Cache, ModelCredentials};
-use super::tool::{CustomToolCall, OpenCall, ToolCall};
+use super::tool::{OpenCall, ToolCall};
 use crate::executor::core::history::HistoryItem;
 use crate::executor::core::outbox::NewEvent;
+use crate::executor::core::tool_policy::ToolPolicy;
 use crate::executor::handle::ClientHandle;
+use crate::executor::runtime::emitting;
 use crate::executor::runtime::live_turn::{LiveTurn, StopCause, turn_over};
 use crate::executor::runtime::turn_waits::TurnWaits;
-use crate::protocol::methods::ToolsTokenRefresh;
+
 use crate::protocol::types::{
     AgentCustomToolUseEvent, AgentEvent, AgentInputBlock, AgentMessageEvent, AgentToolUseEvent,
-    EvaluatedPermission, EvaluatedPermissionType, EventDeltaType, InteractionCancelReason,
-    InteractionOutcome, InteractionResponseParams, ModelTokenRefreshResult,
-    ToolsTokenRefreshParams, TurnInputParams, TurnStartParams, TurnStartResult,
+    EvaluatedPermission, EvaluatedPermissionType, EventDeltaType, InputSkillDocument,
+    InteractionCancelReason, InteractionOutcome, InteractionResponseParams,
+    ModelTokenRefreshResult, TurnInputParams, TurnStartParams, TurnStartResult,
 };
 
 /// One running turn. Clones share it, and dropping one does nothing: the turn ends when
@@ -50,6 +56,8 @@ struct Run {
 /// What the runs of one turn share.
 struct Shared {
     link: TurnLink,
+    compactor: Option<Summarize>,
+    tool_policy: ToolPolicy,
     state: Mutex<Option<Box<dyn Any + Send>>>,
     has_spent_its_state: AtomicBool,
     continues_conversation: AtomicBool,
@@ -59,11 +67,22 @@ struct Shared {
 }
 
 impl Turn {
-    pub(super) fn new(live: Arc<LiveTurn>, params: TurnStartParams, client: ClientHandle) -> Self {
+    pub(super) fn new(
+        live: Arc<LiveTurn>,
+        params: TurnStartParams,
+        client: ClientHandle,
+        compactor: Option<Summarize>,
+    ) -> Self {
+        if compactor.is_some() {
+            live.recording().begin(&params.input_id, &params.input);
+        }
         let credentials = Cache::of_turn(&params).map(Box::new).into();
-        let link = TurnLink::new(live, client);
+        let link = TurnLink::new(live, client).for_turn(&params);
         let shared = Shared {
             link,
+            compactor,
+            // A turn with a malformed one is refused before this.
+            tool_policy: ToolPolicy::of_turn(&params).unwrap_or_default(),
             state: Default::default(),
             has_spent_its_state: Default::default(),
             continues_conversation: Default::default(),
@@ -106,10 +125,12 @@ impl Turn {
             }
             return Ok(());
         }
-        self.shared.continues_conversation.store(result.resumed, Ordering::Relaxed);
+        self.shared
+            .continues_conversation
+            .store(result.resumed && !self.shared.link.is_newly_compacted(), Ordering::Relaxed);
         let is_settled = result.resumed || result.context_rebuilt.is_some();
         if !is_settled && rebuilds {
-            let past = HistoryPages::new(&self.shared.link, None).collect().await?;
+            let past = self.pages(None).collect().await?;
             result.context_rebuilt = past.as_ref().is_none_or(|it| !it.is_empty()).then_some(true);
             *lock(&self.shared.past) = past;
         }
@@ -146,6 +167,25 @@ impl Turn {
         self.shared.link.turn()
     }
 
+    pub(super) fn link(&self) -> &TurnLink {
+        &self.shared.link
+    }
+
+    pub(super) fn compactor(&self) -> Option<&Summarize> {
+        self.shared.compactor.as_ref()
+    }
+
+    pub(super) fn forget_past(&self) {
+        *lock(&self.shared.past) = None;
+    }
+
+    /// An agent that does not compact would not know what to do with a summary.
+    fn pages(&self, recorded: Option<usize>) -> HistoryPages {
+        let start =
+            if self.compactor().is_some() { Start::LatestSummary } else { Start::After(None) };
+        HistoryPages::new(&self.shared.link, start, recorded)
+    }
+
     /// The session that this turn belongs to.
     #[must_use]
     pub fn session_id(&self) -> &str {
@@ -172,34 +212,42 @@ impl Turn {
         self.params().input.text()
     }
 
-    /// The bytes of a `file` block of this turn's input, up to 64 MiB. They come from the turn's
-    /// `tools_mcp_url` if its metadata has one, and else from the platform's route for this
-    /// machine, through the client's proxy and within its request timeout. Cancel safe.
+    /// The skills that the message came with, whose digests the sdk has checked. Only an agent that declares
+    /// `input_skills` gets any, and such a turn takes no further input.
+    #[must_use]
+    pub fn skills(&self) -> &[InputSkillDocument] {
+        let config = self.params().config.as_ref();
+        config.and_then(|config| config.input_skills.as_deref()).unwrap_or_default()
+    }
+
+    /// What the application says of each tool. [`Self::tool_call`] obeys it.
+    #[must_use]
+    pub fn tool_policy(&self) -> &ToolPolicy {
+        &self.shared.tool_policy
+    }
+
+    /// Whether the turn's tools are on another machine, as `brain_tools` has it. No tool may then run here,
+    /// even if that machine cannot be reached, and [`ToolCall::run`] refuses to.
+    #[must_use]
+    pub fn has_remote_tools(&self) -> bool {
+        self.shared.link.has_remote_tools()
+    }
+
+    /// The bytes of a `file` block of this turn's input or of its history, up to 64 MiB. A file that was
+    /// attached on this sdk's harness comes from there, the way that the client is connected. Any other comes
+    /// from the turn's `tools_mcp_url` if its metadata has one, and else from the platform's route for this
+    /// machine. A download uses the client's proxy, and has its request timeout. Cancel safe.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] if the block is no file or there is neither source,
+    /// [`ErrorKind::Invalid`] if the block is no file or has no source,
     /// [`ErrorKind::TooLarge`], [`ErrorKind::Unauthorized`], [`ErrorKind::Refused`] if the file is
     /// not there, and [`ErrorKind::Offline`] for any other failure.
     pub async fn file(&self, block: &AgentInputBlock) -> Result<Vec<u8>> {
-        let uplink = self.shared.link.client().uplink();
-        let downloads = uplink.downloads()?;
-        let ids = [self.session_id(), self.turn_id()];
-        let setting = |name| Some(self.params().metadata.as_ref()?.get(name)?.as_str());
-        let endpoint = setting("tools_mcp_url").zip(setting("tools_mcp_token"));
-        match downloads.file(block, ids, endpoint).await {
-            // That token expires, and a new epoch voids it.
-            Err(error) if error.kind() == ErrorKind::Unauthorized && endpoint.is_some() => {
-                let refresh =
-                    uplink.call::<ToolsTokenRefresh>(ToolsTokenRefreshParams::new(ids[0], ids[1]));
-                let new = refresh.await.map_err(|_| error)?;
-                downloads.file(block, ids, Some((&new.tools_mcp_url, &new.tools_mcp_token))).await
-            }
-            answer => answer,
-        }
+        Box::pin(files::fetch(&self.shared.link, self.params(), block)).await
     }
 
     /// Whether this run continues the conversation as the agent last had it. If not, what it holds
-    /// for the session is missing or out of date, and [`Self::history`] has the whole.
+    /// for the session is missing, out of date or compacted, and [`Self::history`] has the whole.
     #[must_use]
     pub fn is_continuation(&self) -> bool {
         !self.run.is_first_here || self.shared.continues_conversation.load(Ordering::Relaxed)
@@ -229,7 +277,7 @@ impl Turn {
         if self.run.recorded_before.is_none() {
             self.live().recording().begin(&self.params().input_id, &self.params().input);
         }
-        HistoryPages::new(&self.shared.link, self.run.recorded_before)
+        self.pages(self.run.recorded_before)
     }
 
     /// Whether this run takes up one that was interrupted, which needs `turn_resume` declared.
@@ -374,6 +422,18 @@ impl Turn {
         MessageStream::new(&self.shared.link, EventDeltaType::AgentThinking)
     }
 
+    /// Counts the tokens of a model request. They travel with the turn's next event, and this sdk's harness
+    /// sums them. In a [resumed](Self::is_resumed) run that starts over, a report that the interrupted run
+    /// had made is not counted again.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TurnOver`], [`ErrorKind::Discarded`] and [`ErrorKind::Stopped`], as for [`Self::emit`].
+    pub fn report_usage(&self, model: &str, tokens: Tokens) -> Result<()> {
+        let mut usage = Usage::default();
+        usage.add(model, tokens);
+        emitting::report_usage(self.live(), usage)
+    }
+
     /// Waits until the harness has stored all that was emitted so far. Cancel safe.
     ///
     /// # Errors
@@ -386,8 +446,12 @@ impl Turn {
     /// Emits `agent.tool_use` for a tool that the agent is about to run. Pass `Ask` if you will
     /// call [`ToolCall::ask`].
     ///
+    /// The turn's [policy](Self::tool_policy) overrides `Allow` and `Ask`. After `Ask`, [`ToolCall::ask`] gives
+    /// its `allow` or `deny` with no card. After `Allow`, this call itself asks the user if the policy says so.
+    ///
     /// # Errors
-    /// Those of [`Self::emit`].
+    /// Those of [`Self::emit`]. After `Allow`, also [`ErrorKind::Refused`] with -32001 if the policy or the
+    /// user says no, and the call then has its failed result.
     ///
     /// # Cancel safety
     /// A dropped call has emitted nothing, or the event and a failed result.
@@ -397,9 +461,29 @@ impl Turn {
         input: Map<String, Value>,
         permission: EvaluatedPermissionType,
     ) -> Result<ToolCall> {
+        let name = name.into();
+        let decided = self.tool_policy().decide(&name, &permission);
+        let call = self.report_tool_call(name, input, decided).await?;
+        call.in_place_of(&permission).await
+    }
+
+    /// As [`Self::tool_call`], for a call that is not this agent's to hold back, such as one that a wrapped
+    /// program has begun. The policy plays no part.
+    ///
+    /// # Errors
+    /// Those of [`Self::emit`].
+    ///
+    /// # Cancel safety
+    /// A dropped call has emitted nothing, or the event and a failed result.
+    pub async fn report_tool_call(
+        &self,
+        name: impl Into<String>,
+        input: Map<String, Value>,
+        permission: EvaluatedPermissionType,
+    ) -> Result<ToolCall> {
         let event = AgentToolUseEvent::new(input, name)
             .with_evaluated_permission(EvaluatedPermission::new(permission));
-        ToolCall::announce(&self.shared.link, event).await
+        ToolCall::announce(&self.shared.link, event.into()).await
     }
 
     /// Emits `agent.custom_tool_use`, which asks the application to run one of its tools.

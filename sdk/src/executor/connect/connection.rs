@@ -123,6 +123,7 @@ impl<H: Host> Connector<H> {
         let token_life = token.lifetime().map(|lifetime| (Instant::now(), lifetime));
         let dialing = Box::pin(self.dialer.websocket(token.url(), token.secret(), &self.offered));
         let (socket, protocol) = self.dialer.in_time("connecting", dialing).await?;
+        self.uplink.downloads()?.note_token(token);
         let peer = Peer::new("req_", self.uplink.request_timeout(), 1);
         peer.keep_to(&protocol);
         let driving = drive(socket, peer.clone(), self.host.clone(), None);
@@ -159,7 +160,9 @@ impl<H: Host> Connector<H> {
         let registered = peer.clone();
         let protocol = protocol.clone();
         let renewal = Renewal::sent_now(peer);
+        let downloads = self.uplink.downloads()?;
         let go_online = move |result: &ExecutorRegisterResult| {
+            downloads.note_executor_id(&result.executor_id);
             host.enforce_lease();
             uplink.lease().renew(renewal, millis_or(result.lease_ttl_ms, DEFAULT_LEASE));
             let offered = result.limits.as_ref().map(|limits| limits.max_inflight_requests);
@@ -260,6 +263,7 @@ impl<H: Host> Connector<H> {
     async fn swap_token(&self, peer: &Peer) -> Result<Option<Duration>> {
         let token = self.token().await?;
         peer.call::<ExecutorTokenRefresh>(&ExecutorTokenRefreshParams::new(token.secret())).await?;
+        self.uplink.downloads()?.note_token(&token);
         Ok(token.lifetime())
     }
 }

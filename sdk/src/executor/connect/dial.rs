@@ -6,8 +6,8 @@ use bma_executor_rpc::time::time_left;
 use bma_executor_rpc::{
     BoxStream, Error, ErrorExt, ErrorKind, Link, Result, Role, Socket, close, open_link,
 };
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper::body::{Bytes, Incoming};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
@@ -23,6 +23,8 @@ const MAX_FRAME_BYTES: usize = 17 << 20;
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 const MAX_REDIRECTS: usize = 5;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(15 * 60);
+/// What a request over a link is addressed to.
+pub(super) const LINK_URL: &str = "http://local/";
 const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
 
 pub(crate) struct Dialer {
@@ -38,6 +40,23 @@ type Exchanged = (Response<Incoming>, AbortOnDropHandle<()>);
 impl Dialer {
     pub(crate) fn new(network: Network, link: Option<Link>, patience: Duration) -> Self {
         Self { network, link, patience }
+    }
+
+    /// What carries requests to the harness at this URL, unless the network does.
+    pub(super) fn link_for(&self, url: &str) -> Option<Link> {
+        self.link.clone().or_else(|| unix_link(url))
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(super) fn network(&self) -> &Network {
+        &self.network
+    }
+
+    async fn open(&self, url: &Uri, link: Option<&Link>) -> Result<BoxStream> {
+        match link {
+            Some(link) => open_link(link).await.map_err(|error| offline("opening the link", error)),
+            None => self.network.open(url, self.patience).await,
+        }
     }
 
     pub(crate) async fn in_time<T>(
@@ -68,20 +87,23 @@ impl Dialer {
         &self,
         url: &str,
         secret: &str,
+        link: Option<&Link>,
         max_bytes: usize,
-    ) -> Result<Result<Bytes, StatusCode>> {
+    ) -> Result<Result<Vec<u8>, StatusCode>> {
         const STEP: &str = "the download";
         let first = as_http(url)
             .ok_or_else(|| Error::new(ErrorKind::Invalid, "a download's URL is malformed"))?;
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::get(&url).header(header::USER_AGENT, USER_AGENT);
-            if (url.scheme(), url.authority()) == (first.scheme(), first.authority()) {
+            let is_first_origin =
+                (url.scheme(), url.authority()) == (first.scheme(), first.authority());
+            if is_first_origin && !secret.is_empty() {
                 request = request.header(header::AUTHORIZATION, bearer(secret)?);
             }
             let request = request.body(Full::default()).map_err(|error| offline(STEP, error))?;
-            let (response, _connection) =
-                send(self.network.open(&url, self.patience).await?, request).await?;
+            let stream = self.open(&url, link.filter(|_| is_first_origin)).await?;
+            let (response, _connection) = send(stream, request).await?;
             let status = response.status();
             if let Some(location) =
                 header_of(&response, header::LOCATION).filter(|_| status.is_redirection())
@@ -91,13 +113,10 @@ impl Dialer {
             } else if status != StatusCode::OK {
                 return Ok(Err(status));
             }
-            return match Limited::new(response.into_body(), max_bytes).collect().await {
-                Ok(body) => Ok(Ok(body.to_bytes())),
-                Err(error) if error.is::<LengthLimitError>() => {
-                    Ok(Err(StatusCode::PAYLOAD_TOO_LARGE))
-                }
-                Err(error) => Err(offline(STEP, error)),
-            };
+            let body = read_body(response.into_body(), max_bytes)
+                .await
+                .map_err(|error| offline(STEP, error))?;
+            return Ok(body.ok_or(StatusCode::PAYLOAD_TOO_LARGE));
         }
         Err(offline(STEP, "it was redirected too often"))
     }
@@ -111,9 +130,9 @@ impl Dialer {
     ) -> Result<(Socket, ProtocolVersion)> {
         const STEP: &str = "the upgrade";
         let offered: Vec<_> = versions.iter().map(ProtocolVersion::as_str).collect();
-        let link = self.link.clone().or_else(|| unix_link(url));
+        let link = self.link_for(url);
         let url = match &link {
-            Some(_) => Some(Uri::from_static("http://local/")),
+            Some(_) => Some(Uri::from_static(LINK_URL)),
             None => url.starts_with("ws").then(|| as_http(url)).flatten(),
         };
         let key = generate_key();
@@ -161,10 +180,7 @@ impl Dialer {
             request.headers_mut().insert(header::AUTHORIZATION, bearer(secret)?);
         }
         for _ in 0..=MAX_REDIRECTS {
-            let stream = match link {
-                Some(link) => open_link(link).await.map_err(|e| offline("opening the link", e))?,
-                None => self.network.open(request.uri(), self.patience).await?,
-            };
+            let stream = self.open(request.uri(), link).await?;
             let (response, connection) = send(stream, request.clone()).await?;
             let is_redirect = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT]
                 .contains(&response.status());
@@ -175,6 +191,23 @@ impl Dialer {
         }
         Err(offline("the HTTP request", "it was redirected too often"))
     }
+}
+
+/// Gives `None` as soon as it is known to have more than `max_bytes`.
+async fn read_body(mut body: Incoming, max_bytes: usize) -> hyper::Result<Option<Vec<u8>>> {
+    let Some(announced) =
+        usize::try_from(body.size_hint().lower()).ok().filter(|it| *it <= max_bytes)
+    else {
+        return Ok(None);
+    };
+    let mut bytes = Vec::with_capacity(announced);
+    while let Some(frame) = body.frame().await {
+        bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        if bytes.len() > max_bytes {
+            return Ok(None);
+        }
+    }
+    Ok(Some(bytes))
 }
 
 fn unix_link(url: &str) -> Option<Link> {

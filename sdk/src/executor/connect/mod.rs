@@ -8,5 +8,7 @@ pub(super) mod lease_clock;
 pub(super) mod network;
 pub(super) mod supervisor;
 pub(super) mod token;
+#[cfg(feature = "mcp")]
+pub(super) mod tools_endpoint;
 pub(super) mod uplink;
 pub(super) mod versions;

@@ -60,10 +60,36 @@ impl Network {
         }
     }
 
+    fn proxy_for(&self, url: &Uri) -> Option<Intercept> {
+        let is_exempt = !self.is_proxy_explicit && is_loopback(bare_host(url));
+        self.proxies.intercept(url).filter(|_| !is_exempt)
+    }
+
+    /// A client for this URL, with the same proxy and roots. It follows no redirect.
+    #[cfg(feature = "mcp")]
+    pub(super) fn http_client(&self, url: &str) -> Result<reqwest::Client> {
+        // Neither URL is quoted: it may hold a credential.
+        let malformed = || Error::new(ErrorKind::Invalid, "its URL, or the proxy's, is malformed");
+        let url: Uri = url.parse().map_err(|_| malformed())?;
+        let (connector, _) = self.tls.get_or_init(|| self.tls_connector()).clone()?;
+        let mut builder = reqwest::Client::builder()
+            .tls_backend_preconfigured(rustls::ClientConfig::clone(connector.config()))
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy();
+        if let Some(intercept) = self.proxy_for(&url) {
+            let mut proxy =
+                reqwest::Proxy::all(intercept.uri().to_string()).map_err(|_| malformed())?;
+            if let Some(credentials) = intercept.basic_auth() {
+                proxy = proxy.custom_http_auth(credentials.clone());
+            }
+            builder = builder.proxy(proxy);
+        }
+        builder.build().map_err(|error| offline("making an HTTP client", error))
+    }
+
     /// `url` is `http` or `https`. `patience` is shared among the host's addresses.
     pub(crate) async fn open(&self, url: &Uri, patience: Duration) -> Result<BoxStream> {
-        let is_exempt = !self.is_proxy_explicit && is_loopback(bare_host(url));
-        let stream = match self.proxies.intercept(url).filter(|_| !is_exempt) {
+        let stream = match self.proxy_for(url) {
             Some(proxy) => {
                 let to_proxy = self.secure(tcp(proxy.uri(), patience).await?, proxy.uri()).await?;
                 tunnel(to_proxy, &proxy, url).await?

@@ -4,6 +4,7 @@ use bma_executor_rpc::{Error, ErrorExt, reasons};
 
 use super::budget::Budget;
 use super::session::{Closing, Phase, Session};
+use super::summary::Identity;
 use crate::protocol::types::JsonRpcErrorCode as Code;
 
 /// A registration must list the sessions in use, and the Python SDK's harness reads frames of 1 MiB.
@@ -17,6 +18,8 @@ pub(crate) enum Request<'a> {
     Input { turn_id: &'a str, input_id: &'a str },
     Cancel,
     Close,
+    Compact(&'a Identity),
+    CancelCompaction(&'a Identity),
 }
 
 /// What bears on a request besides its session.
@@ -51,7 +54,10 @@ pub(crate) fn judge<A>(
         return Verdict::Repeat;
     }
     let objection = match request {
-        Request::Start { .. } => objection_to_a_turn(session, budget, now),
+        Request::Start { .. } | Request::Compact(_) => objection_to_a_turn(session, budget, now),
+        Request::CancelCompaction(identity) => {
+            session.and_then(|session| objection_to_a_bar(identity, session))
+        }
         // Its turn was handed over, and takes the input wherever it goes on.
         Request::Input { .. }
             if now.is_shutting_down && session.is_some_and(Session::is_unlisted) =>
@@ -68,12 +74,15 @@ pub(crate) fn judge<A>(
     objection.map_or(Verdict::Take, Verdict::Refuse)
 }
 
-/// Whether its turn or input was accepted before.
+/// Whether its turn or input was accepted before, or its compaction is running.
 pub(crate) fn is_repeat<A>(request: Request<'_>, session: &Session<A>) -> bool {
     match request {
         Request::Start { turn_id } => session.result_of(turn_id).is_some(),
         Request::Input { input_id, .. } => session.knows_input(input_id),
-        Request::Cancel | Request::Close => false,
+        Request::Compact(identity) => {
+            matches!(session.phase(), Phase::Compacting(running) if **running == *identity)
+        }
+        Request::Cancel | Request::Close | Request::CancelCompaction(_) => false,
     }
 }
 
@@ -81,9 +90,10 @@ pub(crate) fn is_repeat<A>(request: Request<'_>, session: &Session<A>) -> bool {
 /// ends no conversation at the harness's word.
 fn must_wait<A>(session: &Session<A>, now: &Circumstances) -> bool {
     match (session.phase(), session.closing()) {
-        (Phase::Opening | Phase::Ending, _) | (Phase::Idle, Some(Closing::Unasked)) => true,
+        (Phase::Opening | Phase::Ending | Phase::Barring, _)
+        | (Phase::Idle, Some(Closing::Unasked)) => true,
         (Phase::Idle, Some(Closing::Asked)) => !session.is_open(),
-        (Phase::Idle, None) => false,
+        (Phase::Idle, None) | (Phase::Compacting(_), _) => false,
         (Phase::Running(_), _) => now.is_turn_unwinding,
     }
 }
@@ -96,8 +106,10 @@ fn objection_to_a_turn<A>(
     let usage = budget.usage();
     if session.is_some_and(|session| session.closing().is_some()) {
         Some(Error::refused(Code::CONFLICT, "the session is closing"))
+    } else if session.is_some_and(|session| matches!(session.phase(), Phase::Compacting(_))) {
+        Some(Error::refused(Code::CONFLICT, "the session is being compacted"))
     } else if session.is_some_and(|session| *session.phase() != Phase::Idle) {
-        Some(Error::refused(Code::CONFLICT, "another turn is running"))
+        Some(Error::refused(Code::CONFLICT, "a turn is running"))
     } else if now.is_shutting_down {
         Some(shutting_down())
     } else if now.max_turns.is_some_and(|max| max > 0 && usage.running_turns as i64 >= max) {
@@ -111,6 +123,20 @@ fn objection_to_a_turn<A>(
     } else {
         None
     }
+}
+
+fn objection_to_a_bar<A>(identity: &Identity, session: &Session<A>) -> Option<Error> {
+    let why = match session.phase() {
+        _ if session.closing().is_some() => "the session is closing",
+        Phase::Running(_) => "a turn is running",
+        Phase::Compacting(running)
+            if running.operation_id == identity.operation_id && **running != *identity =>
+        {
+            "that operation_id names another compaction"
+        }
+        _ => return None,
+    };
+    Some(Error::refused(Code::CONFLICT, why))
 }
 
 fn shutting_down() -> Error {

@@ -7,18 +7,21 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::protocol::types::{
-    AgentCustomToolResultParams, AgentInputBlock, AgentToolResultEvent, ContentBlock,
-    ContentBlockType, SessionHistoryEventType as Kind,
+    AgentCustomToolResultParams, AgentInputBlock, AgentInputBlockType, AgentMcpToolResultEvent,
+    AgentToolResultEvent, ContentBlock, ContentBlockType, SessionHistoryEventType as Kind,
 };
 
 /// One step of the conversation before a turn.
 ///
 /// Each call is followed by its result before the next message, so what was said while it ran comes
-/// after that. All content is text: a block of
-/// another kind is replaced by a note such as `[left out: file "cat.png"]`.
+/// after that. All `content` is text: a block of another kind is replaced by a note such as
+/// `[file "cat.png"]`, and a message has its file blocks in `files`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum HistoryItem {
+    /// What stands for the conversation up to its latest [compaction](crate::executor::Compactor). It comes
+    /// first, and only to an agent that compacts.
+    Summary(String),
     /// What the user said.
     User(PastMessage),
     /// What the agent said. Its thinking is not kept.
@@ -38,6 +41,16 @@ pub struct PastMessage {
     pub id: String,
     /// Its text blocks.
     pub content: Vec<ContentBlock>,
+    /// Its `file` blocks, whose bytes [`Turn::file`](crate::executor::Turn::file) gives.
+    pub files: Vec<AgentInputBlock>,
+}
+
+impl PastMessage {
+    fn new(id: String, blocks: Option<Vec<AgentInputBlock>>) -> Self {
+        let files =
+            blocks.iter().flatten().filter(|block| block.type_ == AgentInputBlockType::File);
+        Self { id, files: files.cloned().collect(), content: as_text(blocks) }
+    }
 }
 
 /// A tool call in the history.
@@ -80,6 +93,15 @@ impl PastToolResult {
         }
     }
 
+    pub(crate) fn of_mcp_event(result: &AgentMcpToolResultEvent) -> Self {
+        Self {
+            call_id: result.mcp_tool_use_id.clone(),
+            event_type: Kind::AgentMcpToolResult,
+            content: result.content.clone().unwrap_or_default(),
+            is_error: result.is_error == Some(true),
+        }
+    }
+
     pub(crate) fn of_custom_tool(result: &AgentCustomToolResultParams) -> Self {
         Self {
             call_id: result.tool_use_id.clone(),
@@ -116,6 +138,8 @@ fn as_text(blocks: Option<Vec<AgentInputBlock>>) -> Vec<ContentBlock> {
         (kind, text, _) if kind.as_str() == ContentBlockType::Text.as_str() => {
             text.unwrap_or_default()
         }
+        (AgentInputBlockType::File, _, Some(name)) => format!("[file {name:?}]"),
+        (AgentInputBlockType::File, ..) => "[file]".to_owned(),
         (kind, _, Some(name)) => format!("[left out: {kind} {name:?}]"),
         (kind, ..) => format!("[left out: {kind}]"),
     };
@@ -156,19 +180,24 @@ struct OpenCall {
 }
 
 impl Mender {
+    pub(crate) fn add_summary(&mut self, text: String) {
+        self.push(HistoryItem::Summary(text));
+    }
+
+    pub(crate) fn has_open_calls(&self) -> bool {
+        !self.open_calls.is_empty()
+    }
+
     /// Passes over an event of a type that no history has today.
     pub(crate) fn add(&mut self, id: String, event_type: Kind, payload: Payload) {
         match event_type {
             Kind::UserMessage => {
                 self.leave_slots();
-                self.push(HistoryItem::User(PastMessage { id, content: as_text(payload.content) }));
+                self.push(HistoryItem::User(PastMessage::new(id, payload.content)));
             }
             Kind::AgentMessage => {
                 self.leave_slots();
-                self.push(HistoryItem::Agent(PastMessage {
-                    id,
-                    content: as_text(payload.content),
-                }));
+                self.push(HistoryItem::Agent(PastMessage::new(id, payload.content)));
             }
             Kind::AgentToolUse | Kind::AgentCustomToolUse | Kind::AgentMcpToolUse => {
                 self.add_call(id, event_type, payload)
@@ -286,7 +315,10 @@ impl HistoryItem {
             blocks.iter().map(|block| block.text.as_ref().map_or(0, String::len)).sum::<usize>()
         };
         256 + match self {
-            Self::User(message) | Self::Agent(message) => text(&message.content),
+            Self::Summary(text) => text.len(),
+            Self::User(message) | Self::Agent(message) => {
+                text(&message.content) + 512 * message.files.len()
+            }
             Self::ToolCall(call) => bma_executor_rpc::json::to_json(&call.input).len(),
             Self::ToolResult(result) => text(&result.content),
         }
@@ -326,10 +358,11 @@ fn each_call_gets_its_own_result_before_the_next_message_on_whichever_page_that_
         HistoryItem::ToolCall(call) => call.id,
         HistoryItem::ToolResult(result) => format!("{} {}", result.call_id, result.content.text()),
         HistoryItem::User(message) | HistoryItem::Agent(message) => message.content.text(),
+        HistoryItem::Summary(text) => text,
     });
     let unknown = format!("b {OUTCOME_UNKNOWN}");
     let never_ran = format!("n {NEVER_RAN}");
-    let file = "[left out: file \"cat.png\"]";
+    let file = "[file \"cat.png\"]";
     assert_eq!(
         Vec::from_iter(lines),
         ["b", "a", "n", "c", "c found", &unknown, "a done", &never_ran, file]

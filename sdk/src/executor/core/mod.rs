@@ -9,4 +9,7 @@ pub(super) mod outbox;
 pub(super) mod replay;
 pub(super) mod session;
 pub(super) mod sessions;
+pub(super) mod summary;
+pub(super) mod tool_policy;
 pub(super) mod turn_record;
+pub(super) mod turn_settings;

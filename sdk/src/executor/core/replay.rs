@@ -5,10 +5,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use bma_executor_rpc::usage::{USAGE_MEMBER, Usage};
 use serde_json::{Value, json};
 
 use super::history::PastToolResult;
-use super::turn_record::{InterruptedCall, RecordedStep, Step};
+use super::turn_record::{InterruptedCall, RecordedStep, Repetition, Step};
 use crate::protocol::types::{
     AgentEvent, AgentToolResultEvent, InteractionOutcome, InteractionRequestParams,
 };
@@ -19,16 +20,10 @@ pub(crate) struct RecordedCall {
     pub(crate) id: String,
     pub(crate) event: AgentEvent,
     pub(crate) is_allowed: bool,
-    pub(crate) effect: Effect,
+    /// Set once its effect has begun.
+    pub(crate) begun: Option<Repetition>,
     pub(crate) result: Option<PastToolResult>,
     sequence: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Effect {
-    NotBegun,
-    Repeatable,
-    Begun,
 }
 
 /// What the record has in place of an event.
@@ -56,6 +51,10 @@ pub(crate) struct Replay {
     messages_left: usize,
     /// The tools whose calls were interrupted.
     interrupted_tools: Vec<String>,
+    /// The reports of tokens that are yet to be met.
+    usages: Vec<Usage>,
+    /// The summaries that are yet to be met, the oldest first.
+    summaries: VecDeque<String>,
 }
 
 fn in_one_order(mut value: Value) -> String {
@@ -67,7 +66,16 @@ fn in_one_order(mut value: Value) -> String {
 fn likeness(event: &AgentEvent) -> String {
     in_one_order(match event {
         AgentEvent::AgentToolUse(call) => json!([event.tag(), call.name, call.input]),
-        _ => json!(event),
+        AgentEvent::AgentMcpToolUse(call) => {
+            json!([event.tag(), call.mcp_server_name, call.name, call.input])
+        }
+        _ => {
+            let mut whole = json!(event);
+            if let Some(members) = whole.as_object_mut() {
+                members.remove(USAGE_MEMBER);
+            }
+            whole
+        }
     })
 }
 
@@ -95,13 +103,14 @@ impl Replay {
                 Step::CustomResult(result) => {
                     replay.finish_call(PastToolResult::of_custom_tool(result))
                 }
-                Step::Began { call_id, is_repeatable } => {
+                Step::Began { call_id, repetition } => {
                     if let Some(call) = replay.calls.get_mut(call_id) {
-                        call.effect =
-                            if *is_repeatable { Effect::Repeatable } else { Effect::Begun };
+                        call.begun = Some(*repetition);
                     }
                 }
-                Step::Asked(_) | Step::Read(_) | Step::RunFinished => {}
+                Step::Used(usage) => replay.usages.push(usage.clone()),
+                Step::Summarized(summary) => replay.summaries.push_back(summary.text.clone()),
+                Step::Asked(_) | Step::Read(_) | Step::RunFinished | Step::Barred(_) => {}
             }
         }
         for recorded in run {
@@ -119,18 +128,23 @@ impl Replay {
     fn add_event(&mut self, recorded: &RecordedStep, event: &AgentEvent) {
         match event {
             AgentEvent::SessionStatusRunning(_) | AgentEvent::SessionStatusIdle(_) => return,
-            AgentEvent::AgentToolUse(_) | AgentEvent::AgentCustomToolUse(_) => {
+            AgentEvent::AgentToolUse(_)
+            | AgentEvent::AgentCustomToolUse(_)
+            | AgentEvent::AgentMcpToolUse(_) => {
                 let call = RecordedCall {
                     id: recorded.id.clone(),
                     event: event.clone(),
                     is_allowed: false,
-                    effect: Effect::NotBegun,
+                    begun: None,
                     result: None,
                     sequence: recorded.sequence,
                 };
                 self.calls.insert(recorded.id.clone(), call);
             }
             AgentEvent::AgentToolResult(result) => self.add_result(result),
+            AgentEvent::AgentMcpToolResult(result) => {
+                self.finish_call(PastToolResult::of_mcp_event(result))
+            }
             _ => {}
         }
         self.last_event_at = recorded.sequence;
@@ -184,6 +198,17 @@ impl Replay {
         Some(self.questions.get_mut(&likeness_of_question(request))?.pop_front()?.request)
     }
 
+    /// Takes a recorded report of just these tokens, and says whether there was one.
+    pub(crate) fn match_usage(&mut self, usage: &Usage) -> bool {
+        let at = self.usages.iter().position(|recorded| recorded == usage);
+        at.map(|at| self.usages.remove(at)).is_some()
+    }
+
+    /// Takes the oldest summary that the interrupted run has made.
+    pub(crate) fn match_summary(&mut self) -> Option<String> {
+        self.summaries.pop_front()
+    }
+
     pub(crate) fn has_question_id(&self, id: &str) -> bool {
         self.question_ids.contains(id)
     }
@@ -209,6 +234,8 @@ impl Replay {
             ids.retain(|id| self.calls.contains_key(id));
         }
         self.messages_left = 0;
+        self.usages.clear();
+        self.summaries.clear();
         // An answer that nothing has followed from is still wanted.
         for questions in self.questions.values_mut() {
             questions.retain(|question| {
@@ -221,8 +248,13 @@ impl Replay {
     /// A tool whose effect has begun, and that the resumed run has neither met again nor been told of.
     /// A new effect could then be that one in another form.
     pub(crate) fn unmet_effect(&self) -> Option<&str> {
-        self.calls.values().find_map(|call| match &call.event {
-            AgentEvent::AgentToolUse(event) if call.effect == Effect::Begun => Some(&*event.name),
+        let mut begun = self
+            .calls
+            .values()
+            .filter(|call| call.begun.is_some_and(|it| it != Repetition::Harmless));
+        begun.find_map(|call| match &call.event {
+            AgentEvent::AgentToolUse(event) => Some(&*event.name),
+            AgentEvent::AgentMcpToolUse(event) => Some(&*event.name),
             _ => None,
         })
     }

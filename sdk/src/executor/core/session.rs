@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use super::budget::{Budget, Usage, listed_bytes};
 use super::journal::Record;
 use super::outbox::{Answer, Effects, Event, NewEvent, Outbox, Ticket};
+use super::summary::Identity;
 use crate::protocol::types::{
     AgentErrorCode, AgentEvent, SessionEventDeltaParams as Delta, StopReasonType,
 };
@@ -45,6 +46,9 @@ pub(crate) enum Phase {
     Running(Arc<str>),
     /// The turn is over, and its last hook runs.
     Ending,
+    Compacting(Arc<Identity>),
+    /// A compaction is being cancelled for good.
+    Barring,
 }
 
 /// Who has brought about a close that is under way.
@@ -83,6 +87,8 @@ pub(crate) struct Session<A> {
     recorded_through: Option<i64>,
     /// Whether it has dropped a turn, which the harness learns by missing it in a registration.
     is_unlisted: bool,
+    /// Whether it has been compacted since its last turn.
+    is_newly_compacted: bool,
 }
 
 impl<A: Default> Session<A> {
@@ -133,6 +139,14 @@ impl<A> Session<A> {
 
     pub(crate) fn is_unlisted(&self) -> bool {
         self.is_unlisted
+    }
+
+    pub(crate) fn is_newly_compacted(&self) -> bool {
+        self.is_newly_compacted
+    }
+
+    pub(crate) fn set_newly_compacted(&mut self, is_so: bool) {
+        self.is_newly_compacted = is_so;
     }
 
     pub(crate) fn has_turns(&self) -> bool {
@@ -320,7 +334,11 @@ impl<A> Session<A> {
     /// Brings its share of the budget up to date, after any change.
     pub(crate) fn recount(&mut self, budget: &mut Budget) {
         let usage = Usage {
-            running_turns: matches!(self.phase, Phase::Opening | Phase::Running(_)).into(),
+            running_turns: matches!(
+                self.phase,
+                Phase::Opening | Phase::Running(_) | Phase::Compacting(_)
+            )
+            .into(),
             unfinished_turns: (self.phase != Phase::Idle).into(),
             listed_bytes: if self.is_in_use() { self.id_bytes } else { 0 },
         };

@@ -1,5 +1,5 @@
-//! The record of a resumable turn, as the sdk keeps it in the harness's working log. This is a stored
-//! format: a change here needs a new `FORMAT`.
+//! The record of a resumable turn, and the summaries of a conversation, as the sdk keeps them in the
+//! harness's working log. This is a stored format: a change here needs a new `FORMAT`.
 //!
 //! Each event is recorded before it is sent. So the record has all that the session's log has of the
 //! agent, and whoever reads it knows what the turn has done.
@@ -7,10 +7,12 @@
 use std::collections::BTreeMap;
 
 use bma_executor_rpc::events::{OUTCOME_UNKNOWN, text_content};
+use bma_executor_rpc::usage::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::summary::{Covered, Identity, Summary};
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentEvent, AgentToolResultEvent, InteractionRequestParams,
     InteractionResponseParams, TurnInputParams, TurnOutcome, WorkingLogEntry,
@@ -33,20 +35,52 @@ pub(crate) enum Step<Event = AgentEvent> {
     /// A call's effect is about to run.
     Began {
         call_id: String,
-        is_repeatable: bool,
+        repetition: Repetition,
     },
+    /// The next event tells the harness of these tokens.
+    Used(Usage),
+    Summarized(Box<Summary>),
+    /// This compaction is never to take effect.
+    Barred(Identity),
     /// A call of `run_turn` has returned `Ok`.
     RunFinished,
 }
 
 pub(crate) type NewStep = Step<Box<RawValue>>;
 
+/// Whether an effect that was interrupted may run again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Repetition {
+    Never,
+    Harmless,
+    /// Only as the same call, by whose id the tool knows a repeat.
+    UnderItsKey,
+}
+
+/// Where an entry stands in the working log. With this, the last entry leads to all that is needed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Place {
+    /// Of the latest recorded turn. A compaction's entry is counted to that turn, so that none can hide it.
+    pub(crate) turn_id: String,
+    /// Where that turn's record begins.
+    pub(crate) first_sequence: i64,
+    /// The latest earlier entry that is [about the context](Step::is_about_context).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) context_at: Option<i64>,
+}
+
+impl<Event> Step<Event> {
+    pub(crate) fn is_about_context(&self) -> bool {
+        matches!(self, Self::Summarized(_) | Self::Barred(_))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Payload<Step> {
     format: u64,
-    turn_id: String,
-    /// Where the turn's record begins, so that nothing before it need be read.
-    first_sequence: i64,
+    #[serde(flatten)]
+    place: Place,
     step: Step,
 }
 
@@ -54,19 +88,17 @@ struct Payload<Step> {
 pub(crate) struct RecordedStep {
     pub(crate) id: String,
     pub(crate) sequence: i64,
-    pub(crate) turn_id: String,
-    pub(crate) first_sequence: i64,
+    pub(crate) place: Place,
     pub(crate) step: Step,
 }
 
 /// Its key is its id, so an append can be repeated.
 pub(crate) fn entry_of(
     id: &str,
-    turn_id: &str,
-    first_sequence: i64,
+    place: Place,
     step: &NewStep,
 ) -> serde_json::Result<WorkingLogEntry> {
-    let payload = Payload { format: FORMAT, turn_id: turn_id.to_owned(), first_sequence, step };
+    let payload = Payload { format: FORMAT, place, step };
     let payload = serde_json::from_value(serde_json::to_value(payload)?)?;
     Ok(WorkingLogEntry::new(id, payload, ENTRY_TYPE).with_key(id))
 }
@@ -91,16 +123,20 @@ impl RecordedStep {
             Some(FORMAT) => {}
             _ => return Err(damaged()),
         }
-        let Payload { turn_id, first_sequence, step, .. } =
+        let Payload { place, step, .. } =
             serde_json::from_value(entry.payload.into()).map_err(|_| damaged())?;
-        let sequence = entry.sequence.filter(|sequence| (1..=*sequence).contains(&first_sequence));
-        Ok(Self {
-            id: entry.id,
-            sequence: sequence.ok_or_else(damaged)?,
-            turn_id,
-            first_sequence,
-            step,
-        })
+        let points_back = |sequence: &i64| {
+            (1..=*sequence).contains(&place.first_sequence)
+                && place.context_at.is_none_or(|at| (1..*sequence).contains(&at))
+        };
+        let sequence = entry.sequence.filter(points_back).ok_or_else(damaged)?;
+        Ok(Self { id: entry.id, sequence, place, step })
+    }
+
+    /// The place of an entry that follows it and begins no turn.
+    pub(crate) fn next_place(&self) -> Place {
+        let own = self.step.is_about_context().then_some(self.sequence);
+        Place { context_at: own.or(self.place.context_at), ..self.place.clone() }
     }
 
     pub(crate) fn event(&self) -> Option<&AgentEvent> {
@@ -133,10 +169,9 @@ impl TurnRecord {
     /// The steps must be one turn's, from its first on and with no gap.
     pub(crate) fn new(steps: Vec<RecordedStep>, acked_sequence: i64) -> Result<Self, String> {
         let is_whole = steps.first().is_none_or(|first| {
-            steps
-                .iter()
-                .zip(first.first_sequence..)
-                .all(|(step, sequence)| step.sequence == sequence && step.turn_id == first.turn_id)
+            steps.iter().zip(first.place.first_sequence..).all(|(step, sequence)| {
+                step.sequence == sequence && step.place.turn_id == first.place.turn_id
+            })
         });
         if is_whole { Ok(Self { steps, acked_sequence }) } else { Err(damaged()) }
     }
@@ -160,6 +195,29 @@ impl TurnRecord {
         let unacked = self.steps.iter().filter(|step| step.sequence > self.acked_sequence);
         let events = unacked.filter_map(|step| Some((step, step.event()?)));
         events.filter(|(_, event)| !matches!(event, AgentEvent::SessionStatusIdle(_)))
+    }
+
+    /// The tokens that no event has told of, but for an idle one, which is not sent again.
+    pub(crate) fn untold_usage(&self) -> Usage {
+        let mut untold = Usage::default();
+        for recorded in &self.steps {
+            match &recorded.step {
+                Step::Used(usage) => untold.add_all(usage),
+                Step::Emitted(AgentEvent::SessionStatusIdle(_)) => {}
+                Step::Emitted(_) => untold = Usage::default(),
+                _ => {}
+            }
+        }
+        untold
+    }
+
+    /// What the latest summary that was made in this turn has of it.
+    pub(crate) fn covered(&self) -> Covered {
+        let covered = self.steps.iter().rev().find_map(|recorded| match &recorded.step {
+            Step::Summarized(summary) => Some(summary.covered()),
+            _ => None,
+        });
+        covered.unwrap_or_default()
     }
 
     pub(crate) fn is_first_run_finished(&self) -> bool {
@@ -189,7 +247,7 @@ impl TurnRecord {
                 Step::Emitted(AgentEvent::AgentToolResult(result)) => {
                     names.remove(&result.tool_use_id);
                 }
-                Step::Began { call_id, is_repeatable: false } => begun.push(call_id),
+                Step::Began { call_id, repetition: Repetition::Never } => begun.push(call_id),
                 _ => {}
             }
         }

@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use bma_executor_rpc::Result;
 use bma_executor_rpc::events::OVERTAKES;
+use bma_executor_rpc::json::decode;
+use bma_executor_rpc::usage::{USAGE_MEMBER, Usage};
+use serde_json::json;
 
 use super::live_turn::{LiveTurn, turn_over};
 use super::table::{Locked, QueuedEvent, Session, SessionTable};
 use crate::executor::core::budget::Budget;
 use crate::executor::core::outbox::{Event, NewEvent};
+use crate::executor::core::turn_record::Step;
 use crate::protocol::methods::SessionEventDelta;
-use crate::protocol::types::SessionEventDeltaParams;
+use crate::protocol::types::{AgentEvent, SessionEventDeltaParams};
 
 const MAX_DELTA_HOLD: Duration = Duration::from_secs(3);
 
@@ -99,11 +103,31 @@ pub(crate) fn push(
     session: &mut Session,
     budget: &mut Budget,
 ) -> i64 {
+    let mut untold = turn.untold_usage();
+    let event =
+        if untold.is_empty() { event } else { with_usage(event, std::mem::take(&mut untold)) };
     turn.recording().add_event(&event.id, event.body.get());
     let Some(steps) = turn.steps() else { return session.push(turn.turn_id(), event, budget) };
     let serial = session.push(turn.turn_id(), event.clone(), budget);
     steps.add_event(event, serial);
     serial
+}
+
+fn with_usage(event: NewEvent, usage: Usage) -> NewEvent {
+    let Ok(mut body) = decode::<AgentEvent>(event.body.get()) else { return event };
+    let _ = body.set_member(USAGE_MEMBER, json!(usage));
+    NewEvent::new(event.id, &body)
+}
+
+/// Has the turn's next event tell of these tokens, unless its interrupted run has reported them.
+pub(crate) fn report_usage(turn: &LiveTurn, usage: Usage) -> Result<()> {
+    let mut untold = turn.untold_usage();
+    turn.check_live()?;
+    if turn.replay(|replay| replay.match_usage(&usage)) != Some(true) {
+        untold.add_all(&usage);
+        turn.record(|| Step::Used(usage));
+    }
+    Ok(())
 }
 
 /// Sends a delta once the events before it are stored, so that it does not overtake them.

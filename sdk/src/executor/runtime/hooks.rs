@@ -12,9 +12,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::live_turn::{LiveTurn, StopCause};
+use crate::executor::core::summary::Summary;
 use crate::protocol::types::{
-    AgentErrorCode, AgentEvent, JsonRpcErrorCode as Code, StopReasonType, TurnInputParams,
-    TurnOutcome, TurnStartParams, TurnStartResult,
+    AgentErrorCode, AgentEvent, JsonRpcErrorCode as Code, SessionCompactParams, StopReasonType,
+    TurnInputParams, TurnOutcome, TurnStartParams, TurnStartResult,
 };
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,6 +58,13 @@ pub(crate) trait Agent: Send + Sync {
         known_ref: Option<String>,
     ) -> Hook<(TurnStartResult, Work)>;
     fn ended(self: Arc<Self>, ended: EndedTurn) -> Hook<()>;
+    /// `scope` stands for the compaction as for a turn, and `latest` is the summary to go on from.
+    fn summarize(
+        self: Arc<Self>,
+        scope: Arc<LiveTurn>,
+        request: SessionCompactParams,
+        latest: Option<Summary>,
+    ) -> Hook<Summary>;
     fn close(self: Arc<Self>, session_id: Arc<str>, reason: String) -> Hook<()>;
 }
 
@@ -64,13 +72,14 @@ fn spawn<T: Send + 'static>(work: BoxFuture<'static, T>) -> AbortOnDropHandle<T>
     AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))
 }
 
+/// With no limit of time. Dropping this drops the hook.
+pub(crate) async fn run_apart<T: Send + 'static>(hook: Hook<T>) -> Result<T> {
+    spawn(hook).await.unwrap_or_else(|_| Err(Error::refused(Code::INTERNAL_ERROR, PANICKED)))
+}
+
 pub(crate) async fn run_hook<T: Send + 'static>(hook: Hook<T>) -> Result<T> {
-    match timeout(HOOK_TIMEOUT, spawn(hook)).await {
-        Ok(joined) => {
-            joined.unwrap_or_else(|_| Err(Error::refused(Code::INTERNAL_ERROR, PANICKED)))
-        }
-        Err(_) => Err(Error::refused(Code::INTERNAL_ERROR, "the agent did not answer in time")),
-    }
+    let late = |_| Err(Error::refused(Code::INTERNAL_ERROR, "the agent did not answer in time"));
+    timeout(HOOK_TIMEOUT, run_apart(hook)).await.unwrap_or_else(late)
 }
 
 /// Runs until the work is done or the turn is stopped, and gives the events that end the turn.

@@ -1,9 +1,10 @@
 //! A turn's ids and signals, which all its handles share. Its state is in the session table.
 
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use bma_executor_rpc::sync::lock;
+use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
@@ -71,6 +72,8 @@ pub(crate) struct LiveTurn {
     /// The lowest serial whose ack is awaited.
     awaited_serial: AtomicI64,
     recording: Recording,
+    /// The tokens that its next event is to tell of.
+    untold_usage: Mutex<Usage>,
     safeguard: OnceLock<Box<Safeguard>>,
     resumed: OnceLock<Box<Resumed>>,
 }
@@ -89,6 +92,7 @@ impl LiveTurn {
             on_change: Notify::new(),
             awaited_serial: AtomicI64::new(i64::MAX),
             recording: Recording::default(),
+            untold_usage: Mutex::default(),
             safeguard: OnceLock::new(),
             resumed: OnceLock::new(),
         })
@@ -108,6 +112,11 @@ impl LiveTurn {
 
     pub(crate) fn recording(&self) -> &Recording {
         &self.recording
+    }
+
+    /// Held while a report or an event is recorded, so that the record has them in the order that counts.
+    pub(crate) fn untold_usage(&self) -> MutexGuard<'_, Usage> {
+        lock(&self.untold_usage)
     }
 
     pub(super) fn set_safeguard(&self, safeguard: Safeguard) {

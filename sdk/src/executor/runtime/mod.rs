@@ -1,5 +1,7 @@
 //! The lock and the tasks that carry out what the cores decide.
 
+mod compaction;
+pub(super) mod context_log;
 pub(super) mod emitting;
 pub(super) mod hooks;
 pub(super) mod journal_writer;

@@ -10,11 +10,13 @@ use bma_executor_rpc::resume::RESUME_NUMBER;
 
 use super::hooks::{Agent, Work, run_hook};
 use super::live_turn::{LiveTurn, Safeguard};
+use super::recorded_turn::Past;
 use super::step_queue::StepQueue;
 use super::table::SessionTable;
 use super::{record_reader, recorded_turn};
 use crate::executor::core::session::Keeping;
 use crate::executor::core::turn_record::TurnRecord;
+use crate::executor::core::turn_settings;
 use crate::protocol::methods::{Method, TurnStart};
 use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
@@ -29,12 +31,6 @@ pub(super) struct Opened {
     /// If it is to be recorded.
     pub(super) past: Option<Past>,
     pub(super) job: Job,
-}
-
-pub(super) struct Past {
-    pub(super) record: TurnRecord,
-    /// Of the session's working log.
-    pub(super) last_sequence: i64,
 }
 
 pub(super) enum Job {
@@ -59,6 +55,8 @@ pub(super) async fn open(
 ) -> Result<Opened> {
     turn.uplink().check_running()?;
     let agent = agent.ok_or_else(|| Refusal::unserved_by_executor(TurnStart::NAME))?;
+    let skill_receipt =
+        turn.uplink().capabilities(|declared| turn_settings::check(&params, declared))?;
     let (past, ending) = consult_working_log(table, turn, &params).await?;
     let keeping = match past {
         Some(_) => {
@@ -70,7 +68,7 @@ pub(super) async fn open(
     let input_id = params.input_id.clone();
     let sent_ref = params.executor_session_ref.clone().filter(|name| !name.is_empty());
     let began_elsewhere = sent_ref.is_some() || turn.resumed().is_some();
-    let (result, job) = match ending {
+    let (mut result, job) = match ending {
         Some(job) => {
             let session_ref = sent_ref.unwrap_or_else(|| new_id("ref"));
             (
@@ -91,6 +89,7 @@ pub(super) async fn open(
             (result, Job::Run { agent, work, deadline_ms })
         }
     };
+    result.effective.input_skill_receipt = skill_receipt.map(Box::new);
     if began_elsewhere {
         table.lock().change(turn.session_id(), |session, _| session.ask_for_numbering());
     }
@@ -140,7 +139,10 @@ async fn consult_working_log(
     if !record.steps().is_empty() {
         recorded_turn::recall(turn, params, &record);
     }
-    Ok((Some(Past { record, last_sequence: log.last_sequence }), ending))
+    Ok((
+        Some(Past { record, last_sequence: log.last_sequence, context_at: log.context_at }),
+        ending,
+    ))
 }
 
 /// On disk, if there is a file.

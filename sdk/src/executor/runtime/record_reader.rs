@@ -1,4 +1,4 @@
-//! Finds out from the working log whether a turn is new, and what it has done if it is not.
+//! Reads the working log: whether a turn is new and what it has done if not, and single entries.
 
 use std::sync::Arc;
 
@@ -16,14 +16,18 @@ use crate::protocol::types::{
 
 pub(crate) struct WorkingLog {
     pub(crate) last_sequence: i64,
+    /// The latest entry that is about the context.
+    pub(crate) context_at: Option<i64>,
     /// The error says why the turn cannot go on.
     pub(crate) record: Result<TurnRecord, String>,
 }
 
 /// Why reading has stopped.
-enum Failure {
+pub(crate) enum Failure {
     Call(Error),
     Unreadable(String),
+    /// The harness keeps no working log.
+    NotKept,
 }
 
 impl From<Error> for Failure {
@@ -31,12 +35,27 @@ impl From<Error> for Failure {
         match error.code() {
             _ if error.kind() == ErrorKind::Protocol => Self::Unreadable(damaged()),
             Some(Code::RESOURCE_UNAVAILABLE) => Self::Unreadable(damaged()),
+            Some(Code::METHOD_NOT_FOUND) => Self::NotKept,
             _ => Self::Call(error),
         }
     }
 }
 
-async fn call<M: Method>(turn: &LiveTurn, params: &M::Params) -> Result<M::Result> {
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Call(error) => error,
+            Failure::Unreadable(why) => {
+                Self::new(ErrorKind::Protocol, format!("the session cannot go on, since {why}"))
+            }
+            Failure::NotKept => {
+                Self::new(ErrorKind::Invalid, "the harness keeps no working log to hold a summary")
+            }
+        }
+    }
+}
+
+pub(super) async fn call<M: Method>(turn: &LiveTurn, params: &M::Params) -> Result<M::Result> {
     turn.uplink().insist(|peer| Some(peer.call::<M>(params))).await?.ok_or_else(turn_over)
 }
 
@@ -48,36 +67,39 @@ pub(crate) async fn read(
     let session_id = turn.session_id();
     // So the log's last entry is of the only turn that can be open.
     table.until_settled(|all| all.get(session_id).is_none_or(|it| it.outbox().is_settled())).await;
-    let nothing = WorkingLogAppendParams::new(&**session_id);
-    let last_sequence = match call::<WorkingLogAppend>(&turn, &nothing).await.map_err(Failure::from)
-    {
-        Ok(end) => end.last_sequence.clamp(0, 1 << 53),
-        Err(Failure::Call(error)) if error.code() == Some(Code::METHOD_NOT_FOUND) => {
-            return Ok(None);
-        }
-        Err(Failure::Call(error)) => return Err(error),
-        Err(Failure::Unreadable(why)) => {
-            return Ok(Some(WorkingLog { last_sequence: 0, record: Err(why) }));
-        }
-    };
-    let record = match read_turn(&turn, last_sequence).await {
-        Ok(record) => Ok(record),
-        Err(Failure::Unreadable(why)) => Err(why),
-        Err(Failure::Call(error)) => return Err(error),
-    };
-    Ok(Some(WorkingLog { last_sequence, record }))
+    let mut log =
+        WorkingLog { last_sequence: 0, context_at: None, record: Ok(TurnRecord::default()) };
+    match fill(&mut log, &turn).await {
+        Ok(()) => Ok(Some(log)),
+        Err(Failure::Unreadable(why)) => Ok(Some(WorkingLog { record: Err(why), ..log })),
+        Err(Failure::NotKept) => Ok(None),
+        Err(Failure::Call(error)) => Err(error),
+    }
 }
 
-async fn read_turn(turn: &LiveTurn, last_sequence: i64) -> Result<TurnRecord, Failure> {
-    if last_sequence == 0 {
-        return Ok(TurnRecord::default());
+/// As far as it can be read.
+async fn fill(log: &mut WorkingLog, turn: &LiveTurn) -> Result<(), Failure> {
+    log.last_sequence = last_sequence(turn).await?;
+    if log.last_sequence == 0 {
+        return Ok(());
     }
-    let (mut last, _) = read_steps(turn, last_sequence, last_sequence).await?;
-    let Some(last) = last.pop().filter(|step| step.turn_id == **turn.turn_id()) else {
-        return Ok(TurnRecord::default());
-    };
-    let (steps, acked_sequence) = read_steps(turn, last.first_sequence, last_sequence).await?;
-    TurnRecord::new(steps, acked_sequence).map_err(Failure::Unreadable)
+    let place = read_step(turn, log.last_sequence).await?.next_place();
+    log.context_at = place.context_at;
+    if place.turn_id == **turn.turn_id() {
+        let (steps, acked) = read_steps(turn, place.first_sequence, log.last_sequence).await?;
+        log.record = TurnRecord::new(steps, acked);
+    }
+    Ok(())
+}
+
+pub(super) async fn last_sequence(turn: &LiveTurn) -> Result<i64, Failure> {
+    let nothing = WorkingLogAppendParams::new(&**turn.session_id());
+    Ok(call::<WorkingLogAppend>(turn, &nothing).await?.last_sequence.clamp(0, 1 << 53))
+}
+
+pub(super) async fn read_step(turn: &LiveTurn, sequence: i64) -> Result<RecordedStep, Failure> {
+    let (mut steps, _) = read_steps(turn, sequence, sequence).await?;
+    steps.pop().ok_or_else(|| Failure::Unreadable(damaged()))
 }
 
 /// The steps from `first` to `last`, and the log's acked sequence.
@@ -86,11 +108,14 @@ async fn read_steps(
     first: i64,
     last: i64,
 ) -> Result<(Vec<RecordedStep>, i64), Failure> {
+    const MAX_PAGE: i64 = 500;
     let mut steps = Vec::new();
     let mut bytes = 0;
     let mut after = first - 1;
     loop {
-        let params = WorkingLogReadParams::new(&**turn.session_id()).with_after(after);
+        let params = WorkingLogReadParams::new(&**turn.session_id())
+            .with_after(after)
+            .with_limit(MAX_PAGE.min(last - after));
         let page = call::<WorkingLogRead>(turn, &params).await?;
         if page.entries.is_empty() {
             return Err(Failure::Unreadable(damaged()));

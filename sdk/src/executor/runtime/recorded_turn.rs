@@ -14,13 +14,21 @@ use super::table::{Locked, Session, SessionTable};
 use crate::executor::core::budget::Budget;
 use crate::executor::core::outbox::NewEvent;
 use crate::executor::core::replay::Replay;
-use crate::executor::core::turn_record::{self, Step, TurnRecord};
+use crate::executor::core::turn_record::{self, Place, Step, TurnRecord};
 use crate::protocol::methods::WorkingLogAppend;
 use crate::protocol::types::{JsonRpcErrorCode as Code, TurnStartParams, WorkingLogAppendParams};
 
+/// What the working log has when a turn is opened.
+pub(crate) struct Past {
+    pub(crate) record: TurnRecord,
+    pub(crate) last_sequence: i64,
+    pub(crate) context_at: Option<i64>,
+}
+
 /// Writes one turn's steps to the working log.
 pub(crate) struct Recorder {
-    first_sequence: i64,
+    /// That of its next step.
+    place: Place,
     last_sequence: i64,
     /// The recorded events that may be unacked, the oldest first.
     unacked: VecDeque<RecordedEvent>,
@@ -49,6 +57,8 @@ pub(crate) fn recall(turn: &LiveTurn, start: &TurnStartParams, record: &TurnReco
             _ => {}
         }
     }
+    recording.set_covered(record.covered());
+    turn.untold_usage().add_all(&record.untold_usage());
     let replay = Replay::new(run, &record.interrupted_calls());
     turn.set_resumed(Resumed { is_first_run, run_start, replay: Some(replay).into() });
 }
@@ -58,11 +68,11 @@ impl Recorder {
     /// may lack.
     pub(crate) fn begin(
         turn: &Arc<LiveTurn>,
-        record: &TurnRecord,
-        last_sequence: i64,
+        past: &Past,
         session: &mut Session,
         budget: &mut Budget,
     ) -> Self {
+        let &Past { ref record, last_sequence, context_at } = past;
         session.activity_mut().recorded_turn = Some(turn.clone());
         session.set_recorded_through(Some(0));
         let mut unacked = VecDeque::new();
@@ -87,7 +97,8 @@ impl Recorder {
             }
         }
         let first_sequence = record.steps().first().map_or(last_sequence + 1, |step| step.sequence);
-        Self { first_sequence, last_sequence, unacked }
+        let place = Place { turn_id: turn.turn_id().to_string(), first_sequence, context_at };
+        Self { place, last_sequence, unacked }
     }
 
     /// Records for as long as `running` lasts, and until its last event is stored.
@@ -185,11 +196,14 @@ impl Recorder {
         turn: &LiveTurn,
         batch: &[QueuedStep],
     ) -> Result<()> {
-        let entry_of = |queued: &QueuedStep| {
-            turn_record::entry_of(&queued.id, turn.turn_id(), self.first_sequence, &queued.step)
-        };
-        let entries = batch.iter().map(entry_of).collect::<Result<_, _>>();
-        let entries = entries.map_err(|error| Error::new(ErrorKind::Invalid, error))?;
+        let mut entries = Vec::new();
+        for (queued, sequence) in batch.iter().zip(self.last_sequence + 1..) {
+            let entry = turn_record::entry_of(&queued.id, self.place.clone(), &queued.step);
+            entries.push(entry.map_err(|error| Error::new(ErrorKind::Invalid, error))?);
+            if queued.step.is_about_context() {
+                self.place.context_at = Some(sequence);
+            }
+        }
         let mut params = WorkingLogAppendParams::new(&**turn.session_id())
             .with_entries(entries)
             .with_acked_sequence(self.acked_sequence(table, turn));

@@ -1,5 +1,6 @@
 //! What a turn has said and been told so far. The harness's history ends before the turn, so a
-//! later run of the same turn gets the rest from here. It is off until an agent asks for history.
+//! later run of the same turn gets the rest from here. It is off until an agent asks for history,
+//! unless the agent compacts.
 
 use std::sync::{Mutex, OnceLock};
 
@@ -8,6 +9,7 @@ use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde_json::json;
 
 use crate::executor::core::history::MAX_HISTORY_BYTES;
+use crate::executor::core::summary::Covered;
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentInputBlock, SessionHistoryEventType as Kind,
 };
@@ -20,6 +22,8 @@ struct Tape {
     /// Each event's id and JSON.
     events: Vec<(String, String)>,
     bytes: usize,
+    /// What the latest summary has of them.
+    covered: Covered,
 }
 
 impl Recording {
@@ -58,6 +62,16 @@ impl Recording {
             let mut event = json!(result);
             event["type"] = json!(Kind::UserCustomToolResult);
             self.add_event(&result.tool_use_id, &event.to_string());
+        }
+    }
+
+    pub(crate) fn covered(&self) -> Covered {
+        self.0.get().map(|tape| lock(tape).covered.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn set_covered(&self, covered: Covered) {
+        if let Some(tape) = self.0.get() {
+            lock(tape).covered = covered;
         }
     }
 

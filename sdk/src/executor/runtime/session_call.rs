@@ -1,11 +1,17 @@
 //! The harness's calls whose order matters within a session, each with its way to be answered.
 
+use std::sync::Arc;
+
 use bma_executor_rpc::{Error, Peer, Reply};
 
 use crate::executor::core::admission::Request;
-use crate::protocol::methods::{SessionClose, TurnCancel, TurnInput, TurnStart};
+use crate::executor::core::summary::Identity;
+use crate::protocol::methods::{
+    SessionClose, SessionCompact, SessionCompactCancel, TurnCancel, TurnInput, TurnStart,
+};
 use crate::protocol::types::{
-    AgentInputBlock, SessionCloseParams, TurnCancelParams, TurnInputParams, TurnStartParams,
+    AgentInputBlock, SessionCloseParams, SessionCompactParams, TurnCancelParams, TurnInputParams,
+    TurnStartParams,
 };
 
 pub(crate) enum SessionCall {
@@ -13,6 +19,8 @@ pub(crate) enum SessionCall {
     Input(TurnInputParams, Reply<TurnInput>),
     Cancel(TurnCancelParams, Reply<TurnCancel>),
     Close(SessionCloseParams, Reply<SessionClose>),
+    Compact(SessionCompactParams, Arc<Identity>, Reply<SessionCompact>),
+    CancelCompaction(Identity, Reply<SessionCompactCancel>),
 }
 
 impl SessionCall {
@@ -22,6 +30,8 @@ impl SessionCall {
             Self::Input(params, _) => &params.session_id,
             Self::Cancel(params, _) => &params.session_id,
             Self::Close(params, _) => &params.session_id,
+            Self::Compact(params, ..) => &params.session_id,
+            Self::CancelCompaction(params, _) => &params.session_id,
         }
     }
 
@@ -33,6 +43,8 @@ impl SessionCall {
             }
             Self::Cancel(..) => Request::Cancel,
             Self::Close(..) => Request::Close,
+            Self::Compact(_, identity, _) => Request::Compact(identity),
+            Self::CancelCompaction(identity, _) => Request::CancelCompaction(identity),
         }
     }
 
@@ -40,7 +52,7 @@ impl SessionCall {
         match self {
             Self::Start(params, _) => Some(&mut params.input),
             Self::Input(params, _) => Some(&mut params.input),
-            Self::Cancel(..) | Self::Close(..) => None,
+            _ => None,
         }
     }
 
@@ -49,7 +61,8 @@ impl SessionCall {
         match self {
             Self::Start(_, reply) => Some(reply.peer()),
             Self::Input(_, reply) => Some(reply.peer()),
-            Self::Cancel(..) | Self::Close(..) => None,
+            Self::Compact(.., reply) => Some(reply.peer()),
+            Self::Cancel(..) | Self::Close(..) | Self::CancelCompaction(..) => None,
         }
     }
 
@@ -59,6 +72,8 @@ impl SessionCall {
             Self::Input(_, reply) => reply.fail(error),
             Self::Cancel(_, reply) => reply.fail(error),
             Self::Close(_, reply) => reply.fail(error),
+            Self::Compact(.., reply) => reply.fail(error),
+            Self::CancelCompaction(_, reply) => reply.fail(error),
         }
     }
 }

@@ -21,19 +21,25 @@ use crate::executor::core;
 use crate::executor::core::budget::Budget;
 use crate::executor::core::journal::{Changes, Journal};
 use crate::executor::core::outbox::{Answer, Ticket};
-use crate::protocol::methods::{Method, SessionClose, SessionEvent, SessionEventDelta};
+use crate::protocol::methods::{
+    Method, SessionClose, SessionCompact, SessionEvent, SessionEventDelta,
+};
 use crate::protocol::types::{JsonRpcErrorCode as Code, SessionEventResult};
 
 pub(crate) type Session = core::session::Session<Activity>;
 pub(crate) type Sessions = core::sessions::Sessions<Activity>;
 
-/// What a session has besides its core while a turn or a close is under way.
+/// What a session has besides its core while a turn, a compaction or a close is under way.
 #[derive(Default)]
 pub(crate) struct Activity {
     /// While the turn runs.
     pub(crate) turn: Option<TurnWaits>,
     /// Until its last step is in the working log.
     pub(crate) recorded_turn: Option<Arc<LiveTurn>>,
+    /// What stands for a turn while a compaction runs, or is barred.
+    pub(crate) compaction: Option<Arc<LiveTurn>>,
+    /// The calls that asked for that compaction.
+    pub(crate) compact_replies: Vec<Reply<SessionCompact>>,
     /// The calls that asked for the close.
     pub(crate) close_replies: Vec<Reply<SessionClose>>,
     /// The calls that are judged again at the session's next move.
@@ -83,6 +89,10 @@ pub(crate) struct Locked<'a> {
 
 pub(crate) fn running_turn(session: &Session) -> Option<&Arc<LiveTurn>> {
     Some(session.activity()?.turn.as_ref()?.turn())
+}
+
+pub(crate) fn running_compaction(session: &Session) -> Option<&Arc<LiveTurn>> {
+    session.activity()?.compaction.as_ref()
 }
 
 impl SessionTable {
@@ -248,6 +258,15 @@ impl Locked<'_> {
         ids.iter().filter_map(|id| self.recorded_turn(id)).collect()
     }
 
+    pub(crate) fn stop_compactions(&self) {
+        let sessions = &self.state.sessions;
+        for id in sessions.oldest_first(|session| session.activity().is_some()) {
+            if let Some(scope) = sessions.get(&id).and_then(running_compaction) {
+                scope.signal_stop(StopCause::Shutdown);
+            }
+        }
+    }
+
     /// The sessions with a running turn.
     pub(crate) fn running(&self) -> Vec<Arc<str>> {
         self.state.sessions.oldest_first(|session| running_turn(session).is_some())
@@ -258,6 +277,7 @@ impl Locked<'_> {
         self.state.is_stopped = true;
         self.state.peer = None;
         self.state.next_commit = Commit::default();
+        self.stop_compactions();
         *self.sessions().budget().journal() = Journal::default();
         for id in self.running() {
             if let Some(waits) = self.waits(&id) {

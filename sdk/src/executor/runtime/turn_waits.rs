@@ -192,6 +192,10 @@ impl TurnWaits {
         true
     }
 
+    pub(crate) fn refuse_input(&mut self) {
+        self.takes_input = false;
+    }
+
     pub(crate) fn takes_input(&self) -> bool {
         self.takes_input
     }

@@ -1,4 +1,4 @@
-//! Carries out what admission decides: a task for each turn, and one for each close.
+//! Carries out what admission decides: a task for each turn, compaction and close.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,19 +12,21 @@ use serde_json::value::RawValue;
 use tokio::time::timeout;
 use tracing::Instrument;
 
+use super::compaction;
 use super::emitting::push;
 use super::hooks::{Agent, EndedTurn, run_hook, run_work};
 use super::live_turn::{LiveTurn, StopCause, turn_over};
 use super::opening::{self, Job, Opened};
 use super::recorded_turn::{self, Recorder};
 use super::session_call::SessionCall;
-use super::table::{Locked, Session, SessionTable, running_turn};
+use super::table::{Locked, Session, SessionTable, running_compaction, running_turn};
 use super::turn_waits::{FAREWELL_TIMEOUT, TurnWaits};
 use crate::executor::connect::uplink::{Uplink, stopped};
 use crate::executor::core::admission::{self, Circumstances, Verdict, takes_no_input};
 use crate::executor::core::outbox::NewEvent;
 use crate::executor::core::session::{Closing, Phase};
-use crate::protocol::methods::{SessionEnded, TurnStart};
+use crate::protocol::methods::{Method, SessionCompact, SessionEnded, TurnStart};
+use crate::protocol::stubs::Refusal;
 use crate::protocol::types::{
     Ack, AgentEvent, SessionCloseResult, SessionEndedParams, SessionStatusRunningEvent,
     TurnCancelResult, TurnOutcome, TurnStartParams,
@@ -56,6 +58,8 @@ struct Close {
     closing: Closing,
     /// The turn that it has stopped.
     turn: Option<Arc<LiveTurn>>,
+    /// Or the compaction.
+    compaction: Option<Arc<LiveTurn>>,
 }
 
 impl Turns {
@@ -152,7 +156,77 @@ impl Turns {
                 self.begin_close(locked, id, &params.reason, Closing::Asked);
                 locked.change(id, |session, _| session.activity_mut().close_replies.push(reply));
             }
+            SessionCall::Compact(request, identity, reply) => {
+                let Some(agent) = self.agent.clone() else {
+                    return reply.fail(&Refusal::unserved_by_executor(SessionCompact::NAME).into());
+                };
+                let scope = self.begin_compaction(
+                    locked,
+                    id,
+                    &request.operation_id,
+                    Phase::Compacting(identity),
+                );
+                locked.change(id, |session, _| session.activity_mut().compact_replies.push(reply));
+                let turns = self.clone();
+                tokio::spawn(async move {
+                    let receipt = compaction::compact(agent, &scope, request).await;
+                    turns.end_compaction(&scope, |session| {
+                        session
+                            .set_newly_compacted(session.is_newly_compacted() || receipt.is_ok());
+                        for reply in std::mem::take(&mut session.activity_mut().compact_replies) {
+                            reply.send(receipt.clone());
+                        }
+                    });
+                });
+            }
+            SessionCall::CancelCompaction(identity, reply) => {
+                if let Some(running) = locked.sessions().get(id).and_then(running_compaction) {
+                    if **running.turn_id() == *identity.operation_id {
+                        running.signal_stop(StopCause::Canceled);
+                    }
+                    let call = SessionCall::CancelCompaction(identity, reply);
+                    locked.change(id, |session, _| session.activity_mut().waiting.push_back(call));
+                    return;
+                }
+                let scope =
+                    self.begin_compaction(locked, id, &identity.operation_id, Phase::Barring);
+                let turns = self.clone();
+                tokio::spawn(async move {
+                    let result = compaction::bar(&scope, &identity).await;
+                    turns.end_compaction(&scope, |session| {
+                        let has_receipt = result.as_ref().is_ok_and(|it| it.receipt.is_some());
+                        session.set_newly_compacted(session.is_newly_compacted() || has_receipt);
+                        reply.send(result);
+                    });
+                });
+            }
         }
+    }
+
+    fn begin_compaction(
+        &self,
+        locked: &mut Locked<'_>,
+        id: &Arc<str>,
+        operation_id: &str,
+        phase: Phase,
+    ) -> Arc<LiveTurn> {
+        let scope = LiveTurn::new(id, operation_id, self.uplink.clone());
+        locked.sessions().add_if_new(id);
+        locked.change(id, |session, _| {
+            session.set_phase(phase);
+            session.activity_mut().compaction = Some(scope.clone());
+        });
+        scope
+    }
+
+    /// It answers under the lock, so that the harness's next call finds the session idle.
+    fn end_compaction(self: &Arc<Self>, scope: &LiveTurn, answer: impl FnOnce(&mut Session)) {
+        self.advance(&mut self.table.lock(), scope.session_id(), |session| {
+            answer(session);
+            session.activity_mut().compaction = None;
+            session.set_phase(Phase::Idle);
+        });
+        scope.on_finish().cancel();
     }
 
     /// Moves a session on, and judges the calls that waited for that.
@@ -205,11 +279,15 @@ impl Turns {
         let mut locked = self.table.lock();
         reply.ok(&opened.result);
         let recorder = locked.change(turn.session_id(), |session, budget| {
-            session.activity_mut().turn = Some(TurnWaits::new(turn.clone()));
+            let mut waits = TurnWaits::new(turn.clone());
+            if opened.result.effective.input_skill_receipt.is_some() {
+                waits.refuse_input();
+            }
+            session.activity_mut().turn = Some(waits);
+            session.set_newly_compacted(false);
             session.remember_input(&opened.input_id);
-            let recorder = opened.past.as_ref().map(|past| {
-                Recorder::begin(turn, &past.record, past.last_sequence, session, budget)
-            });
+            let recorder =
+                opened.past.as_ref().map(|past| Recorder::begin(turn, past, session, budget));
             if opened.past.as_ref().is_none_or(|past| past.record.steps().is_empty()) {
                 push(
                     turn,
@@ -330,7 +408,17 @@ impl Turns {
                     StopCause::LeaseExpired
                 });
             }
-            let close = Close { session_id: id.clone(), reason: reason.to_owned(), closing, turn };
+            let compaction = running_compaction(session).cloned();
+            if let Some(compaction) = &compaction {
+                compaction.signal_stop(StopCause::SessionClosed);
+            }
+            let close = Close {
+                session_id: id.clone(),
+                reason: reason.to_owned(),
+                closing,
+                turn,
+                compaction,
+            };
             tokio::spawn(
                 self.clone()
                     .close(close)
@@ -341,8 +429,8 @@ impl Turns {
 
     async fn close(self: Arc<Self>, close: Close) {
         let id = &close.session_id;
-        if let Some(turn) = &close.turn {
-            turn.on_finish().cancelled().await;
+        for stopped in close.turn.iter().chain(&close.compaction) {
+            stopped.on_finish().cancelled().await;
         }
         if close.closing == Closing::Asked {
             let is_acked = |session: &Session| session.outbox().events().is_empty();
@@ -419,6 +507,7 @@ impl Turns {
         for turn in locked.recorded_turns() {
             recorded_turn::hand_over(&mut locked, &turn);
         }
+        locked.stop_compactions();
         let mut canceled = 0;
         for id in locked.running() {
             if let Some(waits) = locked.waits(&id).filter(|waits| !waits.turn().is_handed_over()) {
@@ -475,7 +564,14 @@ fn answer_again(locked: &mut Locked<'_>, id: &Arc<str>, call: SessionCall) {
             });
         }
         SessionCall::Input(_, reply) => reply.ok(&Ack::new(true)),
-        // Neither is ever a repeat.
-        SessionCall::Cancel(..) | SessionCall::Close(..) => {}
+        SessionCall::Compact(.., reply) => {
+            locked.change(id, |session, _| {
+                let replies = &mut session.activity_mut().compact_replies;
+                replies.retain(|earlier| !earlier.peer().is_closed());
+                replies.push(reply);
+            });
+        }
+        // None of these is ever a repeat.
+        SessionCall::Cancel(..) | SessionCall::Close(..) | SessionCall::CancelCompaction(..) => {}
     }
 }

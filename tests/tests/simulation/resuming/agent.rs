@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use bma_executor_sdk::executor::{AgentError, AgentHandler, HistoryItem, OpenCall, ToolCall, Turn};
+use bma_executor_sdk::executor::{AgentError, AgentHandler, OpenCall, ToolCall, Turn};
 use bma_executor_sdk::protocol::types::EvaluatedPermissionType::{Allow, Ask};
 use bma_executor_sdk::{Result, text_content};
 use fastrand::Rng;
@@ -11,11 +11,18 @@ use serde_json::Map;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::memory::steps_in;
 use crate::simulation::agent::{EFFECT, while_awake};
 use crate::simulation::millis;
 
-/// How often each effect has begun, by the name of its step.
-pub type Effects = Mutex<BTreeMap<String, usize>>;
+/// What the agents really did and saw.
+#[derive(Default)]
+pub struct Facts {
+    /// How often each effect has begun, by the name of its step.
+    pub effects: BTreeMap<String, usize>,
+    /// By input, for each run on it, the steps of other inputs that its history had.
+    pub recalled: BTreeMap<String, Vec<Vec<String>>>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
@@ -40,13 +47,13 @@ pub fn plan(input_id: &str) -> Vec<(String, Step)> {
 }
 
 pub struct Worker {
-    effects: Arc<Effects>,
+    facts: Arc<Mutex<Facts>>,
     is_frozen: watch::Receiver<bool>,
 }
 
 impl Worker {
-    pub fn new(effects: Arc<Effects>, is_frozen: watch::Receiver<bool>) -> Self {
-        Self { effects, is_frozen }
+    pub fn new(facts: Arc<Mutex<Facts>>, is_frozen: watch::Receiver<bool>) -> Self {
+        Self { facts, is_frozen }
     }
 
     async fn finish(&self, call: ToolCall) -> Result<()> {
@@ -55,7 +62,7 @@ impl Worker {
         }
         let name = call.name().to_owned();
         let effect = async {
-            *self.effects.lock().unwrap().entry(name.clone()).or_default() += 1;
+            *self.facts.lock().unwrap().effects.entry(name.clone()).or_default() += 1;
             sleep(millis(&mut dice_of(&name), 1500)).await;
             Ok::<_, String>(text_content(EFFECT))
         };
@@ -71,17 +78,23 @@ impl Worker {
                 _ => unreachable!(),
             }
         }
-        let is_a_step =
-            |item: &&HistoryItem| matches!(item, HistoryItem::Agent(_) | HistoryItem::ToolCall(_));
-        Ok(turn.progress()?.iter().filter(is_a_step).count())
+        let steps = [steps_in(&turn.history().await?), steps_in(&turn.progress()?)].concat();
+        let input_id = &turn.params().input_id;
+        let (own, of_others): (Vec<_>, _) =
+            steps.into_iter().partition(|step| step.starts_with(input_id));
+        self.facts.lock().unwrap().recalled.entry(input_id.clone()).or_default().push(of_others);
+        Ok(own.len())
     }
 
-    async fn work(&self, turn: &Turn) -> Result<()> {
+    async fn work(&self, turn: &Turn) -> Result<(), AgentError> {
         let input_id = &turn.params().input_id;
         // The other half start over.
         let done = if fastrand::bool() { self.catch_up(turn).await? } else { 0 };
         for (name, step) in plan(input_id).into_iter().skip(done) {
             sleep(millis(&mut dice_of(&name), 400)).await;
+            if dice_of(&name).u8(..6) == 0 {
+                turn.compact().await?;
+            }
             match step {
                 Step::Say => drop(turn.say(name).await?),
                 Step::Effect => self.finish(turn.tool_call(name, Map::new(), Allow).await?).await?,
@@ -99,6 +112,6 @@ impl Worker {
 
 impl AgentHandler for Worker {
     async fn run_turn(&self, turn: Turn) -> Result<(), AgentError> {
-        Ok(while_awake(&self.is_frozen, self.work(&turn)).await?)
+        while_awake(&self.is_frozen, self.work(&turn)).await
     }
 }

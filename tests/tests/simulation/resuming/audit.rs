@@ -6,7 +6,8 @@ use bma_executor_sdk::BlockText;
 use bma_executor_sdk::harness::{Entry, Record, StoredEvent};
 use bma_executor_sdk::protocol::types::{AgentEvent, InteractionOutcome, TurnOutcome};
 
-use super::agent::{Step, plan};
+use super::agent::{Facts, Step, plan};
+use super::memory;
 use crate::simulation::agent::EFFECT;
 use crate::simulation::audit::Totals;
 
@@ -31,6 +32,10 @@ struct LoggedTurn {
 #[derive(Default)]
 struct Audit {
     turns: BTreeMap<String, LoggedTurn>,
+    /// In the order of the log.
+    inputs: Vec<String>,
+    /// Those that came after the end of their turn, and so are in no history.
+    late_steps: Vec<String>,
     /// The name of each call, by its id.
     calls: BTreeMap<String, String>,
     /// By name.
@@ -42,16 +47,13 @@ struct Audit {
 }
 
 /// `taken` has each message that was accepted, with its turn.
-pub fn check(
-    log: &[Entry],
-    taken: &BTreeMap<String, String>,
-    effects: &BTreeMap<String, usize>,
-    totals: &mut Totals,
-) {
+pub fn check(log: &[Entry], taken: &BTreeMap<String, String>, facts: &Facts, totals: &mut Totals) {
+    let effects = &facts.effects;
     let mut audit = Audit::default();
     for entry in log {
         audit.read(entry, totals);
     }
+    memory::check(&facts.recalled, &audit.steps_by_input());
     let logged = audit.turns.iter().flat_map(|(turn_id, turn)| {
         turn.inputs.iter().map(move |input| (input.clone(), turn_id.clone()))
     });
@@ -81,6 +83,15 @@ pub fn check(
 }
 
 impl Audit {
+    fn steps_by_input(&self) -> Vec<(String, Vec<String>)> {
+        let steps_of = |input_id: &str| {
+            let steps = self.turns.values().flat_map(|turn| &turn.steps);
+            let in_time = steps.filter(|step| !self.late_steps.contains(step));
+            in_time.filter(|step| step.starts_with(input_id)).cloned().collect()
+        };
+        self.inputs.iter().map(|input_id| (input_id.clone(), steps_of(input_id))).collect()
+    }
+
     fn check_effect(
         &self,
         name: &str,
@@ -112,13 +123,15 @@ impl Audit {
                 assert!(self.turns.insert(turn.turn_id.clone(), LoggedTurn::default()).is_none());
                 self.executor_id.clone_from(&turn.executor_id);
             }
+            Record::Compacted(_) => totals.count("compacted"),
             Record::TurnResumed(turn) => {
                 assert!(self.turns[&turn.turn_id].outcome.is_none(), "after its end: {entry:?}");
                 let last = std::mem::replace(&mut self.executor_id, turn.executor_id.clone());
                 totals.count(if last == turn.executor_id { "resumed" } else { "moved" });
             }
             Record::Input(input) => {
-                self.turns.get_mut(&input.turn_id).unwrap().inputs.push(input.input_id.clone())
+                self.turns.get_mut(&input.turn_id).unwrap().inputs.push(input.input_id.clone());
+                self.inputs.push(input.input_id.clone());
             }
             Record::Interaction(card) => {
                 let name = self.calls[card.tool_use_id.as_ref().unwrap()].clone();
@@ -139,7 +152,9 @@ impl Audit {
                 self.read_event(stored, totals);
             }
             Record::LateEvent(stored) if !stored.event.tag().starts_with("session.") => {
-                self.read_event(stored, totals)
+                let known = self.turns[&stored.turn_id].steps.len();
+                self.read_event(stored, totals);
+                self.late_steps.extend_from_slice(&self.turns[&stored.turn_id].steps[known..]);
             }
             _ => {}
         }

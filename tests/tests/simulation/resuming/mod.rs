@@ -1,18 +1,19 @@
-//! The same storm, with agents that resume their turns.
+//! The same storm, with agents that resume their turns and compact their conversations.
 
 pub mod agent;
 mod audit;
+pub mod memory;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use bma_executor_sdk::harness::UserMessage;
+use bma_executor_sdk::harness::{CompactOptions, UserMessage};
 use bma_executor_sdk::protocol::types::InteractionScope;
 use bma_tests::log_of;
 use fastrand::Rng;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use self::agent::Effects;
+use self::agent::Facts;
 use crate::simulation::audit::Totals;
 use crate::simulation::world::{LEASE, World};
 use crate::simulation::{chosen_seeds, millis, on_paused_time, people, seconds, storm};
@@ -79,15 +80,30 @@ async fn approver(world: Arc<World>, id: &'static str, mut random: Rng) {
     }
 }
 
+/// Some of its calls are dropped halfway, as when their process is killed.
+async fn compactor(world: Arc<World>, id: &'static str, mut random: Rng) {
+    for _ in 0..8 {
+        sleep(millis(&mut random, 10_000)).await;
+        let session = world.any_harness(&mut random).session(id);
+        let patience = if random.bool() { millis(&mut random, 2000) } else { seconds(60) };
+        let outcome = timeout(patience, session.compact(CompactOptions::new())).await;
+        let version =
+            outcome.map(|it| it.map(|it| it.context_version).map_err(|it| it.to_string()));
+        world.diary().note(format_args!("compaction of {id}: {version:?}"));
+    }
+    std::future::pending().await
+}
+
 async fn simulate(seed: u64, totals: &mut Totals) {
     fastrand::seed(seed);
     let mut random = Rng::with_seed(seed);
-    let effects = Arc::<Effects>::default();
-    let world = Arc::new(World::new(&mut random, Some(effects.clone())));
+    let facts = Arc::<Mutex<Facts>>::default();
+    let world = Arc::new(World::new(&mut random, Some(facts.clone())));
     let mut helpers = JoinSet::new();
     let users = SESSIONS.map(|id| {
         helpers.spawn(people::watcher(world.clone(), id, random.fork()));
         helpers.spawn(approver(world.clone(), id, random.fork()));
+        helpers.spawn(compactor(world.clone(), id, random.fork()));
         tokio::spawn(user(world.clone(), id, seed, random.fork()))
     });
     storm::rage(&world, random.fork()).await;
@@ -105,7 +121,7 @@ async fn simulate(seed: u64, totals: &mut Totals) {
     world.check_that_all_run_and_are_acked();
     for id in SESSIONS {
         let log = log_of(&world.any_harness(&mut random).session(id)).await;
-        audit::check(&log, &world.diary().taken[id], &effects.lock().unwrap(), totals);
+        audit::check(&log, &world.diary().taken[id], &facts.lock().unwrap(), totals);
     }
 }
 
@@ -117,7 +133,8 @@ fn a_turn_outlives_its_agent_and_no_effect_runs_twice() {
         seeds.iter().filter(|seed| on_paused_time(**seed, simulate(**seed, &mut totals)).is_none());
     assert_eq!(failed.take(10).collect::<Vec<_>>(), [&0; 0], "these seeds failed");
     println!("{totals:?}");
-    let kinds = ["completed", "canceled", "resumed", "moved", "effect", "outcome_unknown"];
+    let kinds =
+        ["completed", "canceled", "resumed", "moved", "effect", "outcome_unknown", "compacted"];
     assert!(
         seeds.len() < 50 || kinds.iter().all(|kind| totals.has(kind)),
         "the chaos is too mild: {totals:?}"
