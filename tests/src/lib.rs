@@ -50,6 +50,10 @@ mod manual {
     struct Fleet;
     #[doc = include_str!("../../docs/hosting.md")]
     struct Hosting;
+    #[doc = include_str!("../../docs/long-conversations.md")]
+    struct LongConversations;
+    #[doc = include_str!("../../docs/platform-tools.md")]
+    struct PlatformTools;
     #[doc = include_str!("../../docs/resuming.md")]
     struct Resuming;
     #[doc = include_str!("../../docs/running.md")]

@@ -7,6 +7,7 @@ mod disk;
 mod fleet;
 mod footprint;
 mod history;
+mod long;
 mod ours;
 mod resume;
 mod threads;
@@ -126,6 +127,22 @@ fn resuming() -> Result<()> {
     )
 }
 
+fn long_conversations() -> Result<()> {
+    compare(
+        [(
+            "Long: a start and its history, µs, after 100,000 compacted events against 10,000",
+            "1.5 or less",
+        )],
+        || long::time_after_compaction(100_000),
+        || long::time_after_compaction(10_000),
+    )?;
+    compare(
+        [("Long: a file of 32 MiB, ms, against a bare download", "3 or less")],
+        long::file_time,
+        long::bare_download_time,
+    )
+}
+
 fn main() -> Result<()> {
     if let Ok(role) = std::env::var(footprint::ROLE) {
         return footprint::play(&role);
@@ -173,6 +190,7 @@ fn main() -> Result<()> {
     )?;
     many_sessions("SQLite", None)?;
     resuming()?;
+    long_conversations()?;
     match std::env::var("BMA_BENCH_POSTGRES") {
         Ok(url) => on_postgres(&url)?,
         Err(_) => {

@@ -53,13 +53,17 @@ impl Transcript {
         })
     }
 
-    /// The text of each `agent.tool_result`, as an `Err` if the call failed.
+    /// The text of each `agent.tool_result` and `agent.mcp_tool_result`, as an `Err` if the call failed.
     #[must_use]
     pub fn tool_results(&self) -> Vec<Result<String, String>> {
         let result = |event: &AgentEvent| {
-            let AgentEvent::AgentToolResult(result) = event else { return None };
-            let text = result.content.as_deref().unwrap_or_default().text();
-            Some(if result.is_error == Some(true) { Err(text) } else { Ok(text) })
+            let (content, is_error) = match event {
+                AgentEvent::AgentToolResult(result) => (&result.content, result.is_error),
+                AgentEvent::AgentMcpToolResult(result) => (&result.content, result.is_error),
+                _ => return None,
+            };
+            let text = content.as_deref().unwrap_or_default().text();
+            Some(if is_error == Some(true) { Err(text) } else { Ok(text) })
         };
         self.events().filter_map(result).collect()
     }

@@ -4,6 +4,7 @@ mod conversation;
 mod deleting;
 mod formats;
 mod kills;
+mod long_conversations;
 mod pooler;
 mod postgres;
 mod postgres_links;

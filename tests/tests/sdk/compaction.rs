@@ -41,6 +41,7 @@ async fn summarize(compaction: Compaction) -> Result<String, AgentError> {
 async fn recall(turn: Turn) -> Result<(), AgentError> {
     match turn.text().as_str() {
         "?" => drop(turn.say(gist(&turn.history().await?)).await?),
+        "continued?" => drop(turn.say(turn.is_continuation().to_string()).await?),
         "slow" => sleep(seconds(100)).await,
         _ => {}
     }
@@ -111,6 +112,16 @@ async fn a_message_waits_for_the_compaction() -> Result<()> {
     sleep(seconds(1)).await;
     assert_eq!(test.run_turn("?").await?.messages(), ["[one]"]);
     assert_eq!(compaction.await.unwrap()?.context_version, 1);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_with_the_conversation_in_memory_is_told_to_read_it_anew() -> Result<()> {
+    let mut test = TestSession::start_with(compacting).await?;
+    test.run_turn("one").await?;
+    test.session().compact(CompactOptions::new()).await?;
+    assert_eq!(test.run_turn("continued?").await?.messages(), ["false"]);
+    assert_eq!(test.run_turn("continued?").await?.messages(), ["true"]);
     Ok(())
 }
 

@@ -38,7 +38,7 @@ async fn skills_are_checked_receipted_and_handed_over() {
     let declared = || capability().with_input_skills(true);
     let good = json!({"input_skills": [skill("k", "abc")]});
     let (answer, mut peer) = answer_to(declared(), good.clone()).await;
-    let receipt = &answer["result"]["effective_config"]["input_skill_receipt"];
+    let receipt = &answer["result"]["effective"]["input_skill_receipt"];
     assert_eq!(receipt["input_id"], "t", "{answer}");
     assert!(receipt.to_string().contains(DIGEST_OF_ABC));
     peer.ack_event().await;
