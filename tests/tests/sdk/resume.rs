@@ -323,6 +323,20 @@ async fn with_no_working_log_an_effect_runs_only_if_an_outbox_file_remembers_the
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_harness_that_acknowledges_any_method_counts_as_keeping_no_working_log() {
+    let runs = Runs::default();
+    let (mut platform, link) = Platform::with_link();
+    let declared = capability().with_turn_resume(true);
+    tokio::spawn(Client::over(link).serve_agent(guarded(&runs), declared).run());
+    let (mut peer, _) = platform.register().await;
+    peer.request("turn.start", start("s", "t", "go")).await;
+    let append = peer.expect("working_log.append").await;
+    peer.answer(&append, json!({"accepted": true})).await;
+    assert!(error_of_the_turn(&mut peer).await.contains("keeps no working log"));
+    assert_eq!(runs.count(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_working_log_that_cannot_be_read_fails_the_turn_and_runs_nothing() {
     let ours = "bma_rust.turn_step";
     let step = |format: u32, first: u32, step: Value| json!({"format": format, "turn_id": "t", "first_sequence": first, "step": step});

@@ -320,7 +320,7 @@ fn read_result(
     let is_known = details["outcome"] == "executed" || details["outcome"] == "not_forwarded";
     let is_error = result.is_error == Some(true) || details["outcome"] == "unknown";
     if is_error && !is_known {
-        content.extend(text_content(OUTCOME_UNKNOWN));
+        content.extend(text_content("It may have taken effect all the same (outcome_unknown)."));
     }
     if let Some(files) = details.get("files")
         && event.set_member("bma_files", files.clone()).is_err()
