@@ -74,11 +74,11 @@ impl Child {
         let _ = timeout(FAREWELL, self.agent.wait()).await;
         // Waiting closes the guard's input. The agent is reaped meanwhile, or its group would last.
         tokio::select! {
-                    _ = self.guard.wait() => {}
-                    _ = self.agent.wait() => {
-        let _ = self.guard.wait().await;
+            _ = self.guard.wait() => {}
+            _ = self.agent.wait() => {
+                let _ = self.guard.wait().await;
+            }
         }
-                }
         let _ = self.agent.start_kill();
         self.agent.wait().await
     }

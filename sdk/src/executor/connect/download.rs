@@ -177,9 +177,11 @@ impl Downloads {
             file.path()
         );
         let bytes = self.get(file.size_bytes, &url, token.secret(), link.as_ref()).await;
+        let not_found = "the harness has no such file for this turn, \
+            or requests below the URL of its socket do not reach it";
         bytes.map_err(|error| match error.code() {
-Some(Code::NOT_FOUND) => Error::refused(Code::NOT_FOUND, "the harness has no such file for this turn, or requests below the URL of its socket do not reach it"),
-_ => error,
-})
+            Some(Code::NOT_FOUND) => Error::refused(Code::NOT_FOUND, not_found),
+            _ => error,
+        })
     }
 }

@@ -95,11 +95,11 @@ async fn fill(log: &mut WorkingLog, turn: &LiveTurn) -> Result<(), Failure> {
 pub(super) async fn last_sequence(turn: &LiveTurn) -> Result<i64, Failure> {
     let nothing = WorkingLogAppendParams::new(&**turn.session_id());
     match call::<WorkingLogAppend>(turn, &nothing).await {
-Ok(answer) => Ok(answer.last_sequence.clamp(0, 1 << 53)),
-// Some harnesses acknowledge whatever they do not know.
-Err(error) if error.kind() == ErrorKind::Protocol => Err(Failure::NotKept),
-Err(error) => Err(error.into()),
-}
+        Ok(answer) => Ok(answer.last_sequence.clamp(0, 1 << 53)),
+        // Some harnesses acknowledge whatever they do not know.
+        Err(error) if error.kind() == ErrorKind::Protocol => Err(Failure::NotKept),
+        Err(error) => Err(error.into()),
+    }
 }
 
 pub(super) async fn read_step(turn: &LiveTurn, sequence: i64) -> Result<RecordedStep, Failure> {
