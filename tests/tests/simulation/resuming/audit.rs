@@ -12,12 +12,13 @@ use crate::simulation::agent::EFFECT;
 use crate::simulation::audit::Totals;
 
 /// The only causes for which a turn may fail.
-const EXCUSES: [&str; 4] = [
+const EXCUSES: [&str; 5] = [
     "resumed 3 times",
     "was abandoned",
-    // A start that was sent as the turn before it lost its agent.
+    // A start that was sent as the turn before it lost its agent, or was cancelled out of its reach.
     "came back without the session",
     "the executor is gone",
+    "the turn before it was cancelled",
 ];
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ struct Audit {
     turns: BTreeMap<String, LoggedTurn>,
     /// In the order of the log.
     inputs: Vec<String>,
-    /// Those that came after the end of their turn, and so are in no history.
+    /// Those that came after the end of their turn, and so are in no later turn's history.
     late_steps: Vec<String>,
     /// The name of each call, by its id.
     calls: BTreeMap<String, String>,
@@ -53,7 +54,7 @@ pub fn check(log: &[Entry], taken: &BTreeMap<String, String>, facts: &Facts, tot
     for entry in log {
         audit.read(entry, totals);
     }
-    memory::check(&facts.recalled, &audit.steps_by_input());
+    memory::check(&facts.recalled, &audit.steps_by_input(), &audit.late_steps);
     let logged = audit.turns.iter().flat_map(|(turn_id, turn)| {
         turn.inputs.iter().map(move |input| (input.clone(), turn_id.clone()))
     });

@@ -25,12 +25,17 @@ pub async fn summarize(compaction: Compaction) -> Result<String, AgentError> {
 }
 
 /// `recalled` has what each run on an input knew of other inputs' steps. `logged` has each input of the
-/// session with its steps, in the log's order.
-pub fn check(recalled: &BTreeMap<String, Vec<Vec<String>>>, logged: &[(String, Vec<String>)]) {
+/// session with its steps, in the log's order. A later run of the same turn may also know of `late_steps`.
+pub fn check(
+    recalled: &BTreeMap<String, Vec<Vec<String>>>,
+    logged: &[(String, Vec<String>)],
+    late_steps: &[String],
+) {
     let mut earlier = Vec::new();
     for (input_id, steps) in logged {
         for memory in recalled.get(input_id).into_iter().flatten() {
             let mut memory = memory.clone();
+            memory.retain(|step| !late_steps.contains(step));
             memory.sort();
             assert_eq!(memory, earlier, "what {input_id} recalled");
         }

@@ -21,8 +21,8 @@ use crate::simulation::{chosen_seeds, millis, on_paused_time, people, seconds, s
 /// The first stays on one executor. The pool places the others.
 const SESSIONS: [&str; 3] = ["fixed", "pooled-a", "pooled-b"];
 const MESSAGES: usize = 5;
-/// Each has a rare race: turns abandoned in a row, or a start or a cancel while an input is owed.
-const ONCE_FAILED: [u64; 4] = [958, 1626, 1686, 2044];
+/// Each has a rare race: a start behind a cancelled turn, or a second run of a turn that was abandoned.
+const ONCE_FAILED: [u64; 2] = [5886, 14666];
 
 async fn user(world: Arc<World>, id: &'static str, seed: u64, mut random: Rng) {
     let home = random.usize(..3);
