@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
 use serde::{Deserialize, Serialize};
 
 /// An event of a turn from before so many closes is refused.
@@ -18,6 +19,9 @@ pub(crate) struct Conversation {
     /// The position after the last close that the application asked for. Store format 1 lacks it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     history_start: Option<u64>,
+    /// That of the last close that the application asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    close_reason: Option<Arc<str>>,
     /// The agent's name for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     session_ref: Option<Arc<str>>,
@@ -74,6 +78,12 @@ impl Conversation {
         self.closes
     }
 
+    /// Whether an end for this reason tells of the last close again, as when the ack of its report was lost.
+    pub(crate) fn is_echo_of_close(&self, reason: &str) -> bool {
+        let is_executors_own = reason == EVICTED || reason == LEASE_EXPIRED;
+        !is_executors_own && self.close_reason.as_deref() == Some(reason)
+    }
+
     pub(crate) fn set_stage(&mut self, stage: Stage) {
         self.stage = stage;
     }
@@ -110,7 +120,8 @@ impl Conversation {
 
     /// `position` is that after the entry which says so.
     pub(crate) fn end(&mut self, position: u64) {
-        if self.stage.is_closing() {
+        if let Stage::Closing { reason, .. } = &self.stage {
+            self.close_reason = Some(reason.clone());
             self.stage = Stage::Closed;
             self.closes += 1;
             self.history_start = Some(position);

@@ -197,7 +197,9 @@ pub(crate) fn session_ended(
         return;
     }
     let is_news = match ledger.conversation().stage() {
-        Stage::Open => !ledger.is_owner_on_trial(),
+        Stage::Open => {
+            !ledger.is_owner_on_trial() && !ledger.conversation().is_echo_of_close(reason)
+        }
         Stage::Closing { .. } => true,
         Stage::Closed | Stage::Dropped => false,
     };

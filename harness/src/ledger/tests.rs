@@ -175,6 +175,19 @@ fn no_start_is_sent_until_an_unanswered_close_is_settled() {
 }
 
 #[test]
+fn an_end_that_is_reported_twice_does_not_close_the_reopened_session() {
+    let mut session = Session::new();
+    session.start(on(0, 1), "t", true).unwrap();
+    session.close(failed(ErrorKind::OutcomeUnknown));
+    reports::session_ended(on(0, 1), "done", &mut session.ledger, &mut session.draft);
+    session.start(on(0, 1), "u", true).unwrap();
+    reports::session_ended(on(0, 1), "done", &mut session.ledger, &mut session.draft);
+    assert_eq!(session.running(), ["u"]);
+    reports::session_ended(on(0, 1), "evicted", &mut session.ledger, &mut session.draft);
+    assert!(session.running().is_empty());
+}
+
+#[test]
 fn a_message_that_has_a_turn_of_its_own_is_not_steered_into_another() {
     let mut session = Session::new();
     session.start(on(0, 1), "t", true).and(session.start(on(0, 1), "starting", false)).unwrap();
