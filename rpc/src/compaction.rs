@@ -6,12 +6,15 @@ use bma_executor_protocol::types::{
 
 use crate::ids::sha256_hex;
 
+/// The members that tell one compaction from another are all that its cancel has.
+pub type Identity = SessionCompactCancelParams;
+
 /// The longest summary that a receipt may have.
 pub const MAX_SUMMARY_BYTES: usize = 512 << 10;
 
 /// The members that a repeat must keep. They are all that its cancel has.
-pub fn identity_of(request: &SessionCompactParams) -> SessionCompactCancelParams {
-    SessionCompactCancelParams::new(
+pub fn identity_of(request: &SessionCompactParams) -> Identity {
+    Identity::new(
         request.expected_context_version,
         &request.expected_last_input_id,
         &request.model,
@@ -26,10 +29,7 @@ pub fn is_fit_summary(summary: &str) -> bool {
 }
 
 /// Whether it answers that compaction, and is sound in itself.
-pub fn is_receipt_of(
-    receipt: &SessionCompactResult,
-    identity: &SessionCompactCancelParams,
-) -> bool {
+pub fn is_receipt_of(receipt: &SessionCompactResult, identity: &Identity) -> bool {
     receipt.session_id == identity.session_id
         && receipt.operation_id == identity.operation_id
         && receipt.previous_context_version == identity.expected_context_version

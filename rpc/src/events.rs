@@ -14,6 +14,11 @@ pub const EVICTED: &str = "evicted";
 /// The reason of one that it ends with its lease.
 pub const LEASE_EXPIRED: &str = "lease_expired";
 
+/// Whether an executor gives this reason for a session's end when nobody has asked it.
+pub fn is_unasked_end(reason: &str) -> bool {
+    reason == EVICTED || reason == LEASE_EXPIRED
+}
+
 /// The result that the sdk gives a call which has none of its own, and was not allowed.
 pub const NEVER_RAN: &str = "The call was not allowed, and never ran.";
 /// The result that it gives any other such call.

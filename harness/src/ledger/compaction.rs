@@ -4,11 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bma_executor_protocol::types::SessionCompactCancelParams;
+use bma_executor_rpc::compaction::Identity;
 use serde::{Deserialize, Serialize};
-
-/// The members that tell one compaction from another are all that its cancel has.
-pub(crate) type Identity = SessionCompactCancelParams;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Compactions {

@@ -8,7 +8,7 @@ use bma_executor_protocol::types::{
     JsonRpcErrorCode as Code, SessionCompactCancelResult, SessionCompactParams,
     SessionCompactResult,
 };
-use bma_executor_rpc::compaction::{identity_of, is_receipt_of};
+use bma_executor_rpc::compaction::{Identity, identity_of, is_receipt_of};
 use bma_executor_rpc::usage::{self, USAGE_MEMBER};
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 
@@ -17,7 +17,7 @@ use super::calls::{
     Answered, Attempt, Intent, Plan, Planned, Recorded, attach_if_owner, compacting,
     require_no_open_turn, was_not_sent,
 };
-use super::compaction::{Identity, receipt_key};
+use super::compaction::receipt_key;
 use super::conversation::Stage;
 use super::draft::Draft;
 use super::entry::Record;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
+use bma_executor_rpc::events::is_unasked_end;
 use serde::{Deserialize, Serialize};
 
 /// An event of a turn from before so many closes is refused.
@@ -80,8 +80,7 @@ impl Conversation {
 
     /// Whether an end for this reason tells of the last close again, as when the ack of its report was lost.
     pub(crate) fn is_echo_of_close(&self, reason: &str) -> bool {
-        let is_executors_own = reason == EVICTED || reason == LEASE_EXPIRED;
-        !is_executors_own && self.close_reason.as_deref() == Some(reason)
+        !is_unasked_end(reason) && self.close_reason.as_deref() == Some(reason)
     }
 
     pub(crate) fn set_stage(&mut self, stage: Stage) {

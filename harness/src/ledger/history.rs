@@ -8,7 +8,7 @@ use bma_executor_protocol::types::{
     InteractionOutcome, JsonRpcErrorCode as Code, SessionHistoryEventType as Kind,
     SessionHistoryParams,
 };
-use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
+use bma_executor_rpc::events::is_unasked_end;
 use bma_executor_rpc::json::require;
 use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde::Serialize;
@@ -241,8 +241,7 @@ fn of_the_user(position: u64, record: &Record) -> Option<PageEvent> {
     }
 }
 
-/// For a log whose ledger does not say. An executor gives these reasons when nobody asked it.
+/// For a log whose ledger does not say.
 pub(crate) fn is_an_asked_close(record: &Record) -> bool {
-    let is_asked = |reason: &str| reason != EVICTED && reason != LEASE_EXPIRED;
-    matches!(record, Record::SessionClosed(closed) if is_asked(&closed.reason))
+    matches!(record, Record::SessionClosed(closed) if !is_unasked_end(&closed.reason))
 }

@@ -74,6 +74,11 @@ impl Logs {
         self.open(session_id).transact(Duration::ZERO, step).await
     }
 
+    /// A copy of the session's ledger as it stands.
+    pub(crate) async fn ledger(self: &Arc<Self>, session_id: &str) -> Result<Ledger> {
+        self.change(session_id, |ledger, _| ledger.clone()).await
+    }
+
     /// For a step that cannot fail.
     pub(crate) async fn change<T>(
         self: &Arc<Self>,

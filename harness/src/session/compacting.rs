@@ -9,6 +9,7 @@ use bma_executor_protocol::methods::{Method, SessionCompact, SessionCompactCance
 use bma_executor_protocol::types::{
     JsonRpcErrorCode as Code, SessionCompactParams, SessionCompactResult,
 };
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::time::{Backoff, millis};
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params, debug_as, reasons};
@@ -19,7 +20,7 @@ use crate::cluster::members::Members;
 use crate::cluster::messages::CallMode;
 use crate::cluster::remote::Remote;
 use crate::ledger::calls::require_no_open_turn;
-use crate::ledger::compaction::{Identity, receipt_key};
+use crate::ledger::compaction::receipt_key;
 use crate::ledger::compaction_calls::MAX_SILENCE;
 use crate::ledger::entry::Record;
 use crate::ledger::state::Ledger;
@@ -108,7 +109,7 @@ pub(super) async fn wait_out(
 
 impl Compacting<'_> {
     async fn ledger(&self) -> Result<Ledger> {
-        self.members.logs().change(self.session_id, |ledger, _| ledger.clone()).await
+        self.members.logs().ledger(self.session_id).await
     }
 
     /// The owner if it can, and in a pool else another that can.

@@ -76,7 +76,7 @@ impl Session {
     }
 
     async fn ledger(&self) -> Result<Ledger> {
-        self.members.logs().change(&self.id, |ledger, _| ledger.clone()).await
+        self.members.logs().ledger(&self.id).await
     }
 
     async fn record_at(&self, position: u64) -> Result<Option<Record>> {

@@ -59,7 +59,7 @@ pub(super) async fn delete(
         require_no_open_turn(ledger)
             .map(|()| length.is_none_or(|it| ledger.next_position() <= it + added))
     };
-    let ledger = members.logs().change(session_id, |ledger, _| ledger.clone()).await?;
+    let ledger = members.logs().ledger(session_id).await?;
     let log = members.logs().open(session_id);
     if !is_meant(&ledger, 0)? {
         return Ok(false);

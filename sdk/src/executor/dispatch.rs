@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bma_executor_rpc::compaction::identity_of;
+use bma_executor_rpc::compaction::{Identity, identity_of};
 use bma_executor_rpc::ids::{MAX_ID_BYTES, is_valid_id, require_ids};
 use bma_executor_rpc::json::{decode, require};
 use bma_executor_rpc::{
@@ -12,7 +12,6 @@ use serde_json::value::RawValue;
 
 use super::connect::connection::Host;
 use super::connect::download::Downloads;
-use super::core::summary::Identity;
 use super::handle::ClientHandle;
 use super::runtime::references::References;
 use super::runtime::session_call::SessionCall;

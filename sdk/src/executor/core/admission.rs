@@ -1,10 +1,10 @@
 //! Which of the harness's requests a session takes now, which wait, and which it refuses.
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::{Error, ErrorExt, reasons};
 
 use super::budget::Budget;
 use super::session::{Closing, Phase, Session};
-use super::summary::Identity;
 use crate::protocol::types::JsonRpcErrorCode as Code;
 
 /// A registration must list the sessions in use, and the Python SDK's harness reads frames of 1 MiB.

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::events::failure_events;
 use bma_executor_rpc::ids::new_id;
 use serde_json::value::RawValue;
@@ -11,7 +12,6 @@ use serde_json::value::RawValue;
 use super::budget::{Budget, Usage, listed_bytes};
 use super::journal::Record;
 use super::outbox::{Answer, Effects, Event, NewEvent, Outbox, Ticket};
-use super::summary::Identity;
 use crate::protocol::types::{
     AgentErrorCode, AgentEvent, SessionEventDeltaParams as Delta, StopReasonType,
 };

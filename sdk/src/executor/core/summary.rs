@@ -3,17 +3,13 @@
 
 use std::collections::BTreeSet;
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::ids::sha256_hex;
 use bma_executor_rpc::usage::{USAGE_MEMBER, Usage};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::protocol::types::{
-    SessionCompactCancelParams, SessionCompactResult, SessionHistoryEventType as Kind,
-};
-
-/// The members that tell one compaction from another are all that its cancel has.
-pub(crate) type Identity = SessionCompactCancelParams;
+use crate::protocol::types::{SessionCompactResult, SessionHistoryEventType as Kind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Summary {

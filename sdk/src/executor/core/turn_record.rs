@@ -6,13 +6,14 @@
 
 use std::collections::BTreeMap;
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::events::{OUTCOME_UNKNOWN, text_content};
 use bma_executor_rpc::usage::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::summary::{Covered, Identity, Summary};
+use super::summary::{Covered, Summary};
 use crate::protocol::types::{
     AgentCustomToolResultParams, AgentEvent, AgentToolResultEvent, InteractionRequestParams,
     InteractionResponseParams, TurnInputParams, TurnOutcome, WorkingLogEntry,

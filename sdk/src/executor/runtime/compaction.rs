@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bma_executor_rpc::compaction::identity_of;
+use bma_executor_rpc::compaction::{Identity, identity_of};
 use bma_executor_rpc::{Error, ErrorExt, Result, reasons};
 use tokio::time::sleep;
 
@@ -11,7 +11,6 @@ use super::context_log::{ContextLog, Entry};
 use super::hooks::{Agent, run_apart};
 use super::live_turn::LiveTurn;
 use super::record_reader::Failure;
-use crate::executor::core::summary::Identity;
 use crate::protocol::types::{
     JsonRpcErrorCode as Code, SessionCompactCancelResult, SessionCompactParams,
     SessionCompactResult,

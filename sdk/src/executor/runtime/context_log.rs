@@ -1,13 +1,14 @@
 //! A conversation's summaries and cancelled compactions in the working log. Each entry of the log points
 //! at the latest of them before it, so finding one reads nothing else.
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::resume::APPENDING_TURN;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 
 use super::live_turn::LiveTurn;
 use super::record_reader::{Failure, call, last_sequence, read_step};
-use crate::executor::core::summary::{Identity, Summary};
+use crate::executor::core::summary::Summary;
 use crate::executor::core::turn_record::{NewStep, Place, Step, damaged, entry_of};
 use crate::protocol::methods::WorkingLogAppend;
 use crate::protocol::types::WorkingLogAppendParams;

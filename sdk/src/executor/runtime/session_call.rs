@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use bma_executor_rpc::compaction::Identity;
 use bma_executor_rpc::{Error, Peer, Reply};
 
 use crate::executor::core::admission::Request;
-use crate::executor::core::summary::Identity;
 use crate::protocol::methods::{
     SessionClose, SessionCompact, SessionCompactCancel, TurnCancel, TurnInput, TurnStart,
 };
