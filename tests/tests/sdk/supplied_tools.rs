@@ -224,6 +224,10 @@ async fn a_resumed_turn_asks_again_under_the_same_key() -> Result<()> {
 
 #[tokio::test]
 async fn a_stale_token_is_refreshed_once_and_reaches_no_log() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+    let _logging =
+        tracing::subscriber::set_default(subscriber.with_writer(log.reopen().unwrap()).finish());
     for (new_token, last_event) in [("good", "agent.tool_use"), ("stale-secret", "session.error")] {
         let endpoint = Endpoint::start().await;
         let (mut platform, link) = Platform::with_link();
@@ -240,6 +244,9 @@ async fn a_stale_token_is_refreshed_once_and_reaches_no_log() {
         assert_eq!(event["event"]["type"], last_event);
         assert!(!event.to_string().contains("stale-secret"));
     }
+    let logged = std::fs::read_to_string(log.path()).unwrap();
+    assert!(logged.contains("rmcp"));
+    assert_eq!(logged.lines().find(|line| line.contains("stale-secret")), None);
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,5 +10,7 @@ pub(super) mod supervisor;
 pub(super) mod token;
 #[cfg(feature = "mcp")]
 pub(super) mod tools_endpoint;
+#[cfg(feature = "mcp")]
+mod tools_http;
 pub(super) mod uplink;
 pub(super) mod versions;

@@ -11,12 +11,13 @@ use rmcp::model::{
 use rmcp::service::{ClientInitializeError, RunningService};
 use rmcp::transport::DynamicTransportError;
 use rmcp::transport::streamable_http_client::{
-    StreamableHttpClientTransport, StreamableHttpClientTransportConfig, StreamableHttpError,
+    StreamableHttpClientTransport, StreamableHttpClientTransportConfig,
 };
 use rmcp::{Peer, RoleClient, ServiceError, ServiceExt};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::tools_http::{DiscreetHttp, HttpError};
 use super::uplink::Uplink;
 use crate::protocol::methods::ToolsTokenRefresh;
 use crate::protocol::types::ToolsTokenRefreshParams;
@@ -56,23 +57,14 @@ enum Setback {
 
 impl Setback {
     fn of_transport(error: &DynamicTransportError) -> Self {
-        match error.error.downcast_ref::<StreamableHttpError<reqwest::Error>>() {
-            Some(StreamableHttpError::AuthRequired(_)) => Self::Unauthorized,
-            // rmcp has no type for a 4xx, unless it comes with a challenge.
-            Some(StreamableHttpError::UnexpectedServerResponse(text))
-                if text.starts_with("HTTP 401") =>
-            {
+        match error.error.downcast_ref::<HttpError>() {
+            Some(HttpError::UnexpectedServerResponse(status)) if status == "HTTP 401" => {
                 Self::Unauthorized
             }
-            Some(StreamableHttpError::UnexpectedServerResponse(text))
-                if text.starts_with("HTTP 4") =>
-            {
-                Self::Final(format!("it answered {text:.8}"))
+            Some(HttpError::UnexpectedServerResponse(status)) if status.starts_with("HTTP 4") => {
+                Self::Final(format!("it answered {status}"))
             }
-            Some(StreamableHttpError::InsufficientScope(_)) => {
-                Self::Final("it answered HTTP 403".to_owned())
-            }
-            Some(StreamableHttpError::ResponseBodyTooLarge { .. }) => {
+            Some(HttpError::ResponseBodyTooLarge { .. }) => {
                 Self::Final("its answer is too large".to_owned())
             }
             _ => Self::Passing("it cannot be reached, or keeps failing"),
@@ -194,7 +186,7 @@ impl ToolsEndpoint {
             return Ok(service.clone());
         }
         let http = self.uplink.downloads().and_then(|downloads| downloads.http_client(&state.url));
-        let http = http.map_err(|error| Setback::Final(error.to_string()))?;
+        let http = DiscreetHttp::new(http.map_err(|error| Setback::Final(error.to_string()))?);
         let config =
             StreamableHttpClientTransportConfig::with_uri(&*state.url).auth_header(&state.token);
         let name = Implementation::new(env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
