@@ -34,7 +34,6 @@ pub trait OutboxStorage: Send + Sync + 'static {
 pub struct OutboxCommit {
     changes: Arc<Changes>,
     wants_scrub: bool,
-    is_all_acked: bool,
 }
 
 impl OutboxCommit {
@@ -47,12 +46,6 @@ impl OutboxCommit {
     #[must_use]
     pub fn wants_scrub(&self) -> bool {
         self.wants_scrub
-    }
-
-    /// Whether it leaves no event in the storage, so that losing the rest would lose none.
-    #[must_use]
-    pub fn is_all_acked(&self) -> bool {
-        self.is_all_acked
     }
 }
 
@@ -118,11 +111,8 @@ async fn write_once(table: &Arc<SessionTable>, storage: &mut impl OutboxStorage)
         let mut locked = table.lock();
         let (changes, waiters) = locked.begin_commit();
         let budget = locked.sessions().budget();
-        let commit = OutboxCommit {
-            changes: changes.into(),
-            wants_scrub: budget.journal().take_scrub(),
-            is_all_acked: budget.stats().unacked() == 0,
-        };
+        let commit =
+            OutboxCommit { changes: changes.into(), wants_scrub: budget.journal().take_scrub() };
         (commit, waiters)
     };
     let outcome = storage.commit(&commit).await.map_err(|cause| {

@@ -8,6 +8,7 @@ use bma_executor_sqlite::{Cause, Format, Worker, empty_journal};
 use rusqlite::{Connection, TransactionBehavior};
 
 use super::journal_writer::{OutboxCommit, OutboxStorage};
+use crate::executor::core::journal::Record;
 
 const FORMAT: Format = Format {
     name: "outbox file",
@@ -74,7 +75,7 @@ impl File {
 
     fn commit(&mut self, commit: &OutboxCommit) -> Result<(), Cause> {
         if let Err(error) = self.write(commit) {
-            if !commit.is_all_acked() || !self.delete_to_make_room(commit) {
+            if !self.delete_to_make_room(commit) {
                 return Err(error);
             }
             self.write(commit)?;
@@ -106,8 +107,13 @@ impl File {
     fn delete_to_make_room(&mut self, commit: &OutboxCommit) -> bool {
         let State::Open(connection) = &self.state else { return false };
         let Ok(mut kept) = read(connection) else { return false };
-        for (key, _) in commit.changes() {
+        for (key, _) in commit.changes().filter(|(_, json)| json.is_none()) {
             kept.remove(&key);
+        }
+        let is_event =
+            |json: &String| matches!(serde_json::from_str(json), Ok(Record::Event { .. }));
+        if kept.values().any(is_event) {
+            return false;
         }
         let mut journal = self.path.clone().into_os_string();
         journal.push("-wal");
