@@ -30,6 +30,11 @@ use super::session::catalog::{self, SessionPage};
 use super::session::destination::Destination;
 use super::session::handle::Session;
 use super::stats::{self, Stats};
+use crate::ledger::changes::Change;
+use crate::log::feed::{self, Feed};
+use crate::platform::QueueSupplier;
+use crate::session::filter::SessionFilter;
+use crate::session::starter::keep_starting;
 
 /// Hosts executors, and keeps one ordered log per session. Clones share it. Dropping it does not
 /// stop what it serves; [`shutdown`](Self::shutdown) does.
@@ -72,6 +77,7 @@ impl Harness {
                 request_timeout: Duration::from_secs(30),
                 max_frame_bytes: 17 << 20,
                 max_request_bytes: 16 << 20,
+                feed_retention: Duration::from_secs(7 * 24 * 3600),
             },
             mistake: None,
         }
@@ -115,7 +121,60 @@ impl Harness {
     /// [`ErrorKind::Storage`]. [`ErrorKind::Invalid`] if the store cannot list, `after` is not from
     /// a page, or `limit` is not from 1 to 1,000.
     pub async fn sessions(&self, after: Option<&str>, limit: usize) -> Result<SessionPage> {
-        catalog::list(self.server.members(), after, limit).await
+        self.find_sessions(&SessionFilter::new(), after, limit).await
+    }
+
+    /// As [`Self::sessions`], for those that pass a filter. Its cost follows the sessions with the filter's
+    /// rarest label or state, and not all that there are. Cancel safe.
+    ///
+    /// # Errors
+    /// As [`Self::sessions`]. `after` must be of a page with the same order.
+    pub async fn find_sessions(
+        &self,
+        filter: &SessionFilter,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<SessionPage> {
+        catalog::find(self.server.members(), filter, after, limit).await
+    }
+
+    /// Deletes every session that passes a filter, 8 at a time, and says how many. It first drops each one's
+    /// queue and ends its open turn. An executor that is away is told when it returns.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] for a filter with no label, or a store that cannot delete.
+    /// [`ErrorKind::Refused`] with a conflict (-32013) if turns keep starting in a session.
+    /// [`ErrorKind::Storage`].
+    ///
+    /// # Cancel safety
+    /// Repeat it after a drop, an error or a crash. A session has its labels until it is gone.
+    pub async fn delete_sessions(&self, filter: &SessionFilter) -> Result<u64> {
+        catalog::delete_all(self.server.members(), filter).await
+    }
+
+    /// The changes of all sessions after a cursor, as they happen. The cursor is that of the last
+    /// [`Change`] that was dealt with, or from [`Self::feed_cursor`]. 0 is the store's beginning.
+    pub fn feed(&self, after: u64) -> Feed {
+        Feed::new(self.server.members().logs(), after)
+    }
+
+    /// Up to `limit` of the changes that [`Self::feed`] would give, with no waiting. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Stale`] if changes after the cursor have been [pruned](HarnessBuilder::feed_retention),
+    /// or it is of another store. Its message says how to catch up. [`ErrorKind::Invalid`] unless `limit` is
+    /// from 1 to 1,000, or if the store has no feed. [`ErrorKind::Storage`].
+    pub async fn changes(&self, after: u64, limit: usize) -> Result<Vec<Change>> {
+        catalog::check_limit(limit)?;
+        feed::read(self.server.members().logs().storage(), after, limit).await
+    }
+
+    /// The cursor after which the feed has all that happens from now on. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the store has no feed, and [`ErrorKind::Storage`].
+    pub async fn feed_cursor(&self) -> Result<u64> {
+        self.server.members().logs().storage().ask(|store| store.feed_end()).await
     }
 
     /// [Deletes](Session::delete) each session that has no open turn and was last active before
@@ -276,6 +335,12 @@ impl HarnessBuilder {
         self.require(bytes >= 4096, "max_request_bytes must be at least 4096")
     }
 
+    /// How long the feed keeps a change. The default is 7 days.
+    pub fn feed_retention(mut self, retention: Duration) -> Self {
+        self.settings.feed_retention = retention;
+        self.require(!retention.is_zero(), "feed_retention must be above 0")
+    }
+
     /// Serves another method, each call in a task of its own. The handler must check for itself
     /// that the executor may touch the session. An error made from a `JsonRpcError` keeps its
     /// code, and any other becomes an internal error.
@@ -332,6 +397,9 @@ impl HarnessBuilder {
         let storage = Storage::new(self.store, self.settings.request_timeout);
         let members = Members::new(Logs::new(storage, self.hooks.clone()), self.settings);
         relay::start(&members);
+        let placement = Placement::default();
+        QueueSupplier::install(&members, self.hooks.clone());
+        members.logs().tasks().spawn(keep_starting(Arc::downgrade(&members), placement.clone()));
         members.logs().tasks().spawn(keep_resuming(Arc::downgrade(&members), self.hooks.clone()));
         #[cfg(feature = "tools")]
         members
@@ -340,7 +408,7 @@ impl HarnessBuilder {
             .spawn(super::tools::stopping::keep_sweeping(Arc::downgrade(&members)));
         Harness {
             server: Server::new(members, self.gate, self.hooks, self.routes).into(),
-            placement: Placement::default(),
+            placement,
         }
     }
 }

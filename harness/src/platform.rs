@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Weak};
 
 use bma_executor_protocol::methods::{Method, ModelTokenRefresh};
 use bma_executor_protocol::stubs::Refusal;
@@ -17,6 +18,9 @@ use super::executor::Executor;
 use super::ledger::entry::{Entry, Record};
 use super::log::session_log::Observer;
 use super::store::{self, Store};
+use crate::cluster::members::Members;
+use crate::cluster::remote::Remote;
+use crate::cluster::supply::{InterruptedTurn, Supplied, Supplier};
 
 /// The application behind a harness. Each built-in store is one, with no hooks.
 ///
@@ -69,11 +73,12 @@ pub trait AgentPlatform: Send + Sync + 'static {
         async { Err(Refusal::unserved_by_harness(ModelTokenRefresh::NAME).into()) }
     }
 
-    /// Gives an interrupted turn what is never stored: its metadata, and its pool's filter. It can be
-    /// asked more than once for a turn, and in any process.
+    /// Gives an interrupted turn, or that of a queued message, what is never stored: its metadata, and its
+    /// pool's filter. It can be asked more than once for a turn, and in any process.
     ///
-    /// With `None`, the default, a turn that had metadata fails. One whose pool had a filter goes on only
-    /// if its executor is back within the lease. Any other goes on.
+    /// With `None`, the default, an interrupted turn that had metadata fails. One whose pool had a filter
+    /// goes on only if its executor is back within the lease. Any other goes on. For a queued message it is
+    /// asked only if that has metadata or a filter, and with `None` its `send` waits until the turn starts.
     ///
     /// # Errors
     /// After a [retryable](bma_executor_rpc::Error::is_retryable) one it is asked again. Any other
@@ -85,18 +90,6 @@ pub trait AgentPlatform: Send + Sync + 'static {
         let _ = turn;
         async { Ok(None) }
     }
-}
-
-/// A turn that has lost its agent, for [`AgentPlatform::resume_turn`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct InterruptedTurn {
-    /// Its session.
-    pub session_id: String,
-    /// The turn.
-    pub turn_id: String,
-    /// The executor that was last sent it.
-    pub executor_id: String,
 }
 
 /// How an interrupted turn goes on. `Debug` leaves the metadata out.
@@ -216,5 +209,33 @@ impl<P: AgentPlatform> Hooks for P {
         params: &'a ModelTokenRefreshParams,
     ) -> BoxFuture<'a, Result<ModelTokenRefreshResult>> {
         Box::pin(self.issue_model_token(executor_id, params))
+    }
+}
+
+/// The platform, as the queue asks it.
+pub(crate) struct QueueSupplier {
+    members: Weak<Members>,
+    hooks: Arc<dyn Hooks>,
+}
+
+impl QueueSupplier {
+    pub(crate) fn install(members: &Arc<Members>, hooks: Arc<dyn Hooks>) {
+        members
+            .supplier()
+            .get_or_init(|| Box::new(Self { members: Arc::downgrade(members), hooks }));
+    }
+}
+
+impl Supplier for QueueSupplier {
+    fn supply<'a>(&'a self, turn: &'a InterruptedTurn) -> BoxFuture<'a, Result<Option<Supplied>>> {
+        Box::pin(async move {
+            let Some(mut resumption) = self.hooks.resumption(turn).await? else { return Ok(None) };
+            let (metadata, members) = (resumption.metadata.take(), self.members.clone());
+            let admits = move |id: &str| {
+                let executor = members.upgrade().map(|it| Executor::new(Remote::new(&it, id)));
+                executor.is_some_and(|executor| resumption.admits(&executor))
+            };
+            Ok(Some(Supplied { metadata, admits: Box::new(admits) }))
+        })
     }
 }

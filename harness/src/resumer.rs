@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bma_executor_rpc::sync::lock;
 use bma_executor_rpc::time::Backoff;
+use bma_executor_rpc::trace::{add_traceparent, traceparent_of};
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::Notify;
@@ -19,13 +20,14 @@ use crate::cluster::members::Members;
 use crate::cluster::messages::RelayMessage;
 use crate::cluster::offer::offer;
 use crate::cluster::remote::Remote;
+use crate::cluster::supply::InterruptedTurn;
 use crate::executor::Executor;
 use crate::ledger::entry::Record;
 use crate::ledger::resumable::Reach;
 use crate::ledger::resume::{self, WaitingTurn};
 use crate::ledger::state::NO_EXECUTOR;
 use crate::log::notices::WITHDRAWN;
-use crate::platform::{Hooks, InterruptedTurn, Resumption};
+use crate::platform::{Hooks, Resumption};
 
 const MAX_WAIT: Duration = Duration::from_secs(10 * 60);
 const AT_A_TIME: usize = 64;
@@ -171,6 +173,8 @@ impl Round<'_> {
             session_id: turn.start.session_id.clone(),
             turn_id: turn.start.turn_id.clone(),
             executor_id: turn.owner.to_string(),
+            labels: turn.labels.as_map().clone(),
+            is_queued: false,
         };
         let answer =
             timeout(self.members.settings().request_timeout, self.hooks.resumption(&interrupted));
@@ -221,6 +225,7 @@ impl Round<'_> {
         start.input.clone_from(&opening.input);
         start.input_id.clone_from(&opening.input_id);
         start.metadata = resumption.into_metadata();
+        add_traceparent(&mut start, traceparent_of(&turn.start).map(str::to_owned));
 
         candidates.sort_by_key(|connection| {
             (*connection.executor_id() == turn.owner, self.room_on(connection))

@@ -17,6 +17,7 @@ use tracing::Instrument;
 pub(crate) struct Tasks {
     on_stop: CancellationToken,
     on_interrupted_turn: Arc<Notify>,
+    queues: Arc<ChangedQueues>,
     /// A harness can be made outside a runtime.
     unstarted: Mutex<Vec<BoxFuture<'static, ()>>>,
 }
@@ -42,6 +43,10 @@ impl Tasks {
         &self.on_interrupted_turn
     }
 
+    pub(crate) fn queues(&self) -> &Arc<ChangedQueues> {
+        &self.queues
+    }
+
     pub(crate) fn stop_on_drop(&self) -> DropGuard {
         self.on_stop.clone().drop_guard()
     }
@@ -52,6 +57,26 @@ impl Tasks {
 
     pub(crate) fn check_running(&self) -> Result<()> {
         if self.on_stop.is_cancelled() { Err(stopped()) } else { Ok(()) }
+    }
+}
+
+/// The sessions in which a step of this process has changed which message is to start next.
+#[derive(Default)]
+pub(crate) struct ChangedQueues {
+    session_ids: Mutex<Vec<String>>,
+    bell: Notify,
+}
+
+impl ChangedQueues {
+    pub(crate) fn tell_of(&self, session_id: &str) {
+        lock(&self.session_ids).push(session_id.to_owned());
+        self.bell.notify_one();
+    }
+
+    /// Waits for some. Cancel safe.
+    pub(crate) async fn take(&self) -> Vec<String> {
+        self.bell.notified().await;
+        std::mem::take(&mut *lock(&self.session_ids))
     }
 }
 

@@ -9,6 +9,9 @@ use bma_executor_protocol::types::{
 /// protocol lets it overtake them; our harness drops it, to keep the agent's order.
 pub const OVERTAKES: &str = "overtakes_events";
 
+/// A member of our own, on a permission request for a tool of an MCP server.
+pub const MCP_SERVER_NAME: &str = "mcp_server_name";
+
 /// The reason of a session that an executor ends unasked, to make room.
 pub const EVICTED: &str = "evicted";
 /// The reason of one that it ends with its lease.

@@ -9,6 +9,7 @@
 pub mod close;
 pub mod compaction;
 mod driver;
+pub mod end_cause;
 mod error;
 pub mod events;
 pub mod files;
@@ -29,6 +30,7 @@ pub mod time;
 #[cfg(feature = "tls")]
 pub mod tls;
 pub mod tool_calls;
+pub mod trace;
 pub mod untrusted;
 pub mod usage;
 

@@ -8,3 +8,7 @@ pub const SHUTTING_DOWN: &str = "shutting_down";
 pub const SETTINGS_DIFFER: &str = "settings_differ";
 /// A refusal of a message or of a compaction, while the session's compaction is not settled.
 pub const COMPACTING: &str = "compacting";
+/// A refusal of a message that may only start a turn, while one is running.
+pub const TURN_RUNNING: &str = "turn_running";
+/// A refusal of a message by a session whose queue is at its bound.
+pub const QUEUE_FULL: &str = "queue_full";

@@ -54,6 +54,8 @@ mod manual {
     struct LongConversations;
     #[doc = include_str!("../../docs/platform-tools.md")]
     struct PlatformTools;
+    #[doc = include_str!("../../docs/products.md")]
+    struct Products;
     #[doc = include_str!("../../docs/resuming.md")]
     struct Resuming;
     #[doc = include_str!("../../docs/running.md")]

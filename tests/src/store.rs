@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bma_executor_sdk::harness::AgentPlatform;
 use bma_executor_sdk::harness::store::{
-    Commit, Committed, Listed, MemoryStore, Relay, Store, StoreError, Versioned,
+    Commit, Committed, Listed, MemoryStore, Relay, Store, StoreError, Stretch, Versioned,
 };
 use tokio::sync::broadcast;
 
@@ -78,7 +78,8 @@ impl FaultyStore {
         if let Some(member) = self.dropped_member {
             commit.state = commit.state.replace(member, "unknown");
         }
-        let grown = (!commit.entries.is_empty()).then(|| commit.id.clone());
+        let grown =
+            (!commit.entries.is_empty() || !commit.changes.is_empty()).then(|| commit.id.clone());
         let committed = self.inner.commit(commit).await;
         let _ = grown.map(|id| self.notices.send((self.process, id)));
         committed
@@ -140,6 +141,22 @@ impl Store for FaultyStore {
 
     async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
         self.inner.list(below, limit).await
+    }
+
+    async fn list_in(&self, stretch: Stretch<'_>) -> Result<Vec<Listed>, StoreError> {
+        self.inner.list_in(stretch).await
+    }
+
+    async fn read_feed(&self, from: u64, limit: usize) -> Result<Vec<(u64, String)>, StoreError> {
+        self.inner.read_feed(from, limit).await
+    }
+
+    async fn feed_end(&self) -> Result<u64, StoreError> {
+        self.inner.feed_end().await
+    }
+
+    async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
+        self.inner.prune_feed(before).await
     }
 
     fn can_erase(&self) -> bool {

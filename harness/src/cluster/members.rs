@@ -1,21 +1,25 @@
 //! The connected executors, and all that calls to them need.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use bma_executor_rpc::Result;
 use bma_executor_rpc::sync::{Counter, lock, until};
 use tokio::sync::Notify;
 
-#[cfg(feature = "tools")]
 use super::assignments::Assignments;
 use super::connection::Connection;
 use super::fleet::Fleet;
 use super::leases::{Leases, Sightings};
+use super::line::{Line, Place};
 use super::messages::RelayMessage;
 use super::presence::Presence;
+use super::supply::Supplier;
+use crate::log::feed;
 use crate::log::logs::Logs;
+#[cfg(feature = "tools")]
+use crate::log::timing::Timer;
 use crate::tasks::stopped;
 
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,7 @@ pub(crate) struct Settings {
     pub(crate) request_timeout: Duration,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_request_bytes: usize,
+    pub(crate) feed_retention: Duration,
 }
 
 /// Who holds an executor's socket.
@@ -41,6 +46,10 @@ pub(crate) struct Members {
     on_chance_to_resume: Arc<Notify>,
     #[cfg(feature = "tools")]
     assignments: Assignments,
+    line: Arc<Line>,
+    supplier: OnceLock<Box<dyn Supplier>>,
+    time_to_first_event: Timer,
+    time_to_ack: Timer,
     leases: Leases,
     logs: Arc<Logs>,
     settings: Settings,
@@ -56,6 +65,10 @@ impl Members {
             on_chance_to_resume: Arc::default(),
             #[cfg(feature = "tools")]
             assignments: Assignments::default(),
+            line: Arc::default(),
+            supplier: OnceLock::new(),
+            time_to_first_event: Timer::default(),
+            time_to_ack: Timer::default(),
             leases,
             logs,
             settings,
@@ -84,6 +97,28 @@ impl Members {
     /// Rung when a waiting turn and an executor of this process may have come to fit.
     pub(crate) fn on_chance_to_resume(&self) -> &Arc<Notify> {
         &self.on_chance_to_resume
+    }
+
+    pub(crate) fn line(&self) -> &Line {
+        &self.line
+    }
+
+    /// For a message that came at this time.
+    pub(crate) fn place_in_line(&self, came_at: u64) -> Place {
+        self.line.place(came_at, self.logs.storage().on_change())
+    }
+
+    /// Set once, just after this was made, since the supplier looks executors up here.
+    pub(crate) fn supplier(&self) -> &OnceLock<Box<dyn Supplier>> {
+        &self.supplier
+    }
+
+    pub(crate) fn time_to_first_event(&self) -> &Timer {
+        &self.time_to_first_event
+    }
+
+    pub(crate) fn time_to_ack(&self) -> &Timer {
+        &self.time_to_ack
     }
 
     pub(crate) fn leases(&self) -> &Leases {
@@ -152,12 +187,14 @@ impl Members {
         }
         self.fleet.post_to_all(|| RelayMessage::Executor(id.clone(), connection.presence()));
         self.fleet.on_change().notify_waiters();
+        self.line.wake_all();
         self.on_chance_to_resume.notify_one();
         true
     }
 
     /// Tells the other processes that its capabilities have changed, or that it drains.
     pub(crate) fn announce(&self, executor_id: &Arc<str>) {
+        self.line.wake_all();
         if let Some(connection) = lock(&self.connections).get(executor_id) {
             self.fleet
                 .post_to_all(|| RelayMessage::Executor(executor_id.clone(), connection.presence()));
@@ -178,6 +215,7 @@ impl Members {
             connections.remove(id);
             self.fleet.post_to_all(|| RelayMessage::Executor(id.clone(), None));
             self.fleet.on_change().notify_waiters();
+            self.line.wake_all();
             self.logs.tasks().spawn(self.leases.clone().run_out(connection.clone()));
         }
     }
@@ -190,6 +228,7 @@ async fn keep_sweeping(members: Weak<Members>) {
         seen =
             members.leases.sweep(&seen, |id| members.get(id).is_some()).await.unwrap_or_default();
         let _ = members.logs.erase_buried().await;
+        let _ = feed::prune(members.logs.storage(), members.settings.feed_retention).await;
         members.logs.forget_unused();
         let pause = members.leases.round();
         drop(members);

@@ -68,6 +68,8 @@ pub(crate) enum CallMode {
     Guarded,
     /// As `Guarded`, for the start of a turn that a pool has placed.
     Pooled(Reach),
+    /// As `Pooled`, for a start that is sent only while its message is the next of the queue.
+    Queued(Reach),
     /// Without them.
     Unrecorded,
 }

@@ -7,6 +7,7 @@ pub(super) mod connection;
 
 pub(super) mod fleet;
 pub(super) mod leases;
+pub(super) mod line;
 pub(super) mod members;
 pub(super) mod messages;
 pub(super) mod offer;
@@ -17,3 +18,4 @@ pub(super) mod redelivery;
 pub(super) mod relay;
 pub(super) mod remote;
 mod replay;
+pub(super) mod supply;

@@ -36,6 +36,8 @@ struct Candidate {
 pub(crate) struct Claim<'a> {
     placement: &'a Placement,
     executor: Remote,
+    /// By the store.
+    room: usize,
 }
 
 impl Placement {
@@ -53,6 +55,15 @@ impl Placement {
         let presence = executor.presence().filter(|presence| !presence.is_draining)?;
         let capacity = presence.agent()?.max_sessions.unwrap_or(i32::MAX.into());
         self.filters.iter().all(|admits| admits(executor)).then_some(capacity)
+    }
+
+    /// The ids of those that may be given a session, full or not.
+    pub(crate) fn admitted(&self, members: &Arc<Members>) -> Vec<Arc<str>> {
+        members
+            .ids()
+            .into_iter()
+            .filter(|id| self.capacity_of(&Remote::new(members, id)).is_some())
+            .collect()
     }
 
     pub(crate) fn only(&self, executor: Remote) -> Candidates<'_> {
@@ -74,6 +85,16 @@ impl Placement {
     }
 }
 
+/// How many more turns an executor takes, by the store.
+pub(crate) async fn room_on(executor: &Remote) -> Result<usize> {
+    let Some(presence) = executor.presence() else { return Ok(0) };
+    let Some(capacity) = presence.agent().and_then(|agent| agent.max_sessions) else {
+        return Ok(usize::MAX);
+    };
+    let open = executor.members().logs().storage().open_sessions(Some(executor.id())).await?;
+    Ok(usize::try_from(capacity).unwrap_or(0).saturating_sub(open.len()))
+}
+
 impl<'a> Iterator for Candidates<'a> {
     type Item = Claim<'a>;
 
@@ -84,13 +105,21 @@ impl<'a> Iterator for Candidates<'a> {
             room.saturating_sub_unsigned(*claims.get(executor.id()).unwrap_or(&0) as u64)
         };
         let best = (0..self.untried.len()).max_by_key(|at| room(&self.untried[*at]))?;
-        let executor = self.untried.remove(best).executor;
+        let Candidate { executor, room } = self.untried.remove(best);
         *claims.entry(executor.id().to_owned()).or_default() += 1;
-        Some(Claim { placement: self.placement, executor })
+        Some(Claim {
+            placement: self.placement,
+            executor,
+            room: room.try_into().unwrap_or(usize::MAX),
+        })
     }
 }
 
 impl Claim<'_> {
+    pub(crate) fn room(&self) -> usize {
+        self.room
+    }
+
     pub(crate) fn executor(&self) -> &Remote {
         &self.executor
     }

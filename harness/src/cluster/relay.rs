@@ -101,6 +101,7 @@ fn act_on(members: &Arc<Members>, from: u64, message: RelayMessage) {
                 ours.close_as_replaced();
             }
             fleet.note_executor(from, id, presence);
+            members.line().wake_all();
         }
         RelayMessage::AllTold => fleet.stop_awaiting(Some(from)),
         RelayMessage::Follows(topic, follows) => fleet.note_follower(from, topic, follows),

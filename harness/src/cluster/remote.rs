@@ -227,6 +227,7 @@ fn with_steps<M: Recorded>(
     let params = decode(request.params.get())?;
     let (intent, reach) = match request.mode {
         CallMode::Pooled(reach) => (Intent::Guarded, reach),
+        CallMode::Queued(reach) => (Intent::Queued, reach),
         CallMode::Guarded => (Intent::Guarded, Reach::SameExecutor),
         CallMode::Plain | CallMode::Unrecorded => (Intent::Plain, Reach::SameExecutor),
     };

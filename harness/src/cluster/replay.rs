@@ -8,7 +8,7 @@ use bma_executor_rpc::{ErrorKind, Result};
 
 use super::connection::Connection;
 use super::members::Members;
-use crate::ledger::calls::UNREADABLE;
+use crate::ledger::ending::Ending;
 use crate::ledger::entry::{Record, UnreadEvent};
 use crate::ledger::resume;
 use crate::log::history::Reader;
@@ -57,7 +57,7 @@ pub(super) async fn replay(
             resumable.note_replay(&positions, receipts.has_refused_input);
             ledger.waits_mut().end_answered_at(&receipts.taken_answers);
             if receipts.has_met_unreadable {
-                ledger.abandon(UNREADABLE, draft);
+                ledger.abandon(Ending::UNREADABLE, draft);
             }
         }
     });

@@ -3,17 +3,17 @@
 
 use bma_executor_protocol::methods::{self as m, Method};
 use bma_executor_protocol::types::{
-    CustomToolResultResult, InteractionCancelReason, InteractionResponseResult,
+    CustomToolResultResult, InteractionCancelReason, InteractionOutcome, InteractionResponseParams,
+    InteractionResponseResult, InteractionScope,
 };
 use bma_executor_rpc::json::to_json;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind};
 
 use super::attempts::{Attempts, Ordinal};
-use super::calls::{
-    Answered, Attempt, Intent, Plan, Planned, Recorded, UNREADABLE, attach_if_owner,
-};
+use super::calls::{Answered, Attempt, Intent, Plan, Planned, Recorded, attach_if_owner};
 use super::digest::digest;
 use super::draft::Draft;
+use super::ending::Ending;
 use super::entry::Record;
 use super::state::Ledger;
 use super::waits::{LoggedAnswer, WaitKind};
@@ -96,8 +96,36 @@ pub(crate) fn store<M: AnswerMethod>(
     let position = draft.next_position();
     *place = Some(LoggedAnswer { position, digest, attempts: Attempts::new("", 0) });
     ledger.turns_mut().oldest_resumable_mut()?.owe(position..position + 1);
-    draft.append(M::record(params), None);
+    log::<M>(params, ledger, draft);
     Some(true)
+}
+
+fn log<M: AnswerMethod>(params: &M::Params, ledger: &mut Ledger, draft: &mut Draft<'_>) {
+    let record = M::record(params);
+    draft.append(record.clone(), None);
+    if let Record::InteractionAnswered(answer) = record
+        && let Some(tool) = ledger.waits().tool_of(&answer.interaction_id).cloned()
+    {
+        ledger.approvals_mut().note(&answer, &tool, draft);
+    }
+}
+
+/// Allows a request that has just been logged. The agent gets that from the log, and as `once`, so
+/// that it asks again and a revocation holds.
+pub(super) fn allow_unasked(interaction_id: &str, ledger: &mut Ledger, draft: &mut Draft<'_>) {
+    let answer = InteractionResponseParams::new(
+        interaction_id,
+        InteractionOutcome::Allow,
+        draft.session_id(),
+    )
+    .with_scope(InteractionScope::Once);
+    if store::<m::InteractionResponse>(&answer, ledger, draft).is_none()
+        && let Some(place) = ledger.waits_mut().answer_mut(interaction_id, WaitKind::Interaction)
+    {
+        let (position, digest) = (draft.next_position(), digest("", &answer));
+        *place = Some(LoggedAnswer { position, digest, attempts: Attempts::new("", 0) });
+        draft.append(Record::InteractionAnswered(answer.into()), None);
+    }
 }
 
 impl<M: AnswerMethod> Recorded for M {
@@ -129,8 +157,8 @@ impl<M: AnswerMethod> Recorded for M {
             {
                 let ordinal = logged.attempts.add(attempt.id);
                 if logged.attempts.are_used_up() {
-                    ledger.abandon(UNREADABLE, draft);
-                    return Err(Error::too_large(UNREADABLE));
+                    ledger.abandon(Ending::UNREADABLE, draft);
+                    return Err(Error::too_large(Ending::UNREADABLE.why));
                 }
                 Ok(Plan::Send(ordinal))
             }
@@ -140,7 +168,7 @@ impl<M: AnswerMethod> Recorded for M {
                 let attempts = Attempts::new(attempt.id, to_json(attempt.params).len());
                 *unanswered =
                     Some(LoggedAnswer { position: draft.next_position(), digest, attempts });
-                draft.append(M::record(attempt.params), None);
+                log::<M>(attempt.params, ledger, draft);
                 Ok(Plan::Send(Ordinal::First))
             }
             None => Ok(Plan::Send(Ordinal::Uncounted)),

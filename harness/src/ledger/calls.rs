@@ -10,9 +10,14 @@ use bma_executor_rpc::ids::MAX_ID_BYTES;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, reasons};
 
 use super::attempts::Ordinal;
+use super::audit::CancelRequest;
 use super::conversation::Stage;
+use super::digest::digest;
 use super::draft::{Draft, input_key};
+use super::ending::Ending;
+use super::entry::Record;
 use super::owner::Caller;
+use super::queue_records::DropCause;
 use super::resumable::Reach;
 use super::resume;
 use super::state::Ledger;
@@ -38,11 +43,11 @@ pub(crate) enum Intent {
     Plain,
     /// A message is not sent once it has a turn, nor a close while a turn is open.
     Guarded,
+    /// As `Guarded`, for a start that is sent only while its message is the next of the queue.
+    Queued,
     /// An answer or an input is sent only while the ledger still owes it to the agent.
     Redelivery,
 }
-
-pub(crate) const UNREADABLE: &str = "the executor does not read a request of this size";
 
 /// What is to become of a call.
 #[derive(Debug, PartialEq)]
@@ -96,6 +101,18 @@ pub(crate) fn require_no_open_turn(ledger: &Ledger) -> Result<()> {
     ledger.holder().map_or(Ok(()), |_| Err(Error::refused(Code::CONFLICT, "a turn is open")))
 }
 
+/// Logs who asks to cancel the open turns, once for each.
+pub(crate) fn note_cancel(actor_id: &str, ledger: &Ledger, draft: &mut Draft<'_>) {
+    for turn_id in ledger.turns().ids() {
+        let key = format!("cancel:{}", digest(&ledger.conversation().turn_key(turn_id), &actor_id));
+        if draft.position_of(key.clone()).is_none() {
+            let request =
+                CancelRequest { turn_id: turn_id.to_string(), actor_id: actor_id.to_owned() };
+            draft.append(Record::CancelRequested(request.into()), Some(key));
+        }
+    }
+}
+
 pub(super) fn compacting() -> Error {
     Error::refused(Code::CONFLICT, "the session is being compacted")
         .with_reason(reasons::COMPACTING)
@@ -130,7 +147,21 @@ impl Recorded for m::TurnStart {
         let started_at = draft.position_of(ledger.conversation().turn_key(turn_id));
 
         let is_owner = attach_if_owner(attempt.to, ledger, draft)?;
-        if attempt.intent == Intent::Guarded {
+        if attempt.intent == Intent::Queued {
+            let a_lease_ago = draft.now().saturating_sub(attempt.to.lease.as_micros() as u64);
+            if ledger.next_to_start().is_none_or(|next| next.input_id() != attempt.params.input_id)
+            {
+                return conflict("the message is not the next of the queue");
+            } else if ledger.turns().awaits_another_attempt(turn_id, attempt.id, a_lease_ago) {
+                return conflict("another process is starting the message");
+            } else if started_at.is_some() {
+                return Err(Error::refused(
+                    Code::INVALID_PARAMS,
+                    "another message has had its turn id",
+                ));
+            }
+        }
+        if matches!(attempt.intent, Intent::Guarded | Intent::Queued) {
             let key = input_key(&attempt.params.input_id);
             if draft.knows(&key) || draft.position_of(key).is_some() {
                 return conflict("the message is in the log");
@@ -229,7 +260,10 @@ impl Recorded for m::SessionClose {
         }
         if attach_if_owner(attempt.to, ledger, draft)? {
             if ledger.turns().resumable().is_some_and(|(_, turn)| !turn.is_running()) {
-                ledger.abandon("the session was closed", draft);
+                ledger.abandon(Ending::CLOSED, draft);
+            }
+            if !ledger.conversation().stage().is_closing() {
+                ledger.queue_mut().drop_all(&DropCause::SessionClosed, None);
             }
             let stage = match ledger.conversation().stage().clone() {
                 Stage::Closing { reason, only_attempt } => Stage::Closing {

@@ -1,8 +1,11 @@
 //! Digests by which the ledger tells two values apart without holding either.
 
+use std::collections::BTreeMap;
+
 use bma_executor_protocol::types::TurnStartParams;
 use bma_executor_rpc::ids::hex;
 use bma_executor_rpc::json::to_json;
+use bma_executor_rpc::trace::is_trace_key;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
@@ -25,10 +28,11 @@ pub(crate) struct SettingsDigest {
 impl SettingsDigest {
     /// Of the settings in `params`, for comparison with those of the turn `turn_id`.
     pub(crate) fn new(turn_id: &str, params: &TurnStartParams) -> Self {
-        let metadata = params.metadata.as_ref().filter(|metadata| !metadata.is_empty());
+        let entries = params.metadata.iter().flatten().filter(|(key, _)| !is_trace_key(key));
+        let metadata = Some(BTreeMap::from_iter(entries)).filter(|metadata| !metadata.is_empty());
         let config = params.config.as_ref().filter(|config| to_json(config) != "{}");
         Self {
-            metadata: metadata.map(|metadata| digest(turn_id, metadata)),
+            metadata: metadata.map(|metadata| digest(turn_id, &metadata)),
             config: config.map(|config| digest(turn_id, config)),
         }
     }

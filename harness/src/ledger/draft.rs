@@ -73,6 +73,10 @@ impl<'a> Draft<'a> {
         self.next_position
     }
 
+    pub(crate) fn records(&self) -> &[Record] {
+        &self.records
+    }
+
     fn answer_on(&self, key: &str) -> Option<Option<u64>> {
         self.answers.iter().find_map(|answer| match answer {
             Answer::Position(asked, position) if asked == key => Some(*position),

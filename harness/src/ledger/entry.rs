@@ -1,5 +1,8 @@
 //! What a session's log holds, and its stored form: `{"<kind>": <params as received>, "at": <µs>}`.
 
+use super::audit::{ACTOR, CancelRequest, Revocation, text_of};
+use super::ending::Ending;
+use super::queue_records::{DroppedMessage, QueuedMessage};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,6 +14,7 @@ use bma_executor_protocol::types::{
     StopReasonType, TurnInputParams, TurnOutcome,
 };
 use bma_executor_rpc::Result;
+use bma_executor_rpc::end_cause::{self, EndCause};
 use bma_executor_rpc::events::{failure_events, idle_event};
 use bma_executor_rpc::ids::{new_id, require_ids};
 use bma_executor_rpc::json::{decode, require, to_json};
@@ -73,6 +77,17 @@ pub enum Record {
     Compacted(Arc<SessionCompactResult>),
     /// The conversation ended. A later turn begins a new one.
     SessionClosed(Arc<SessionEndedParams>),
+    /// A message began to wait for a turn of its own. Its [`Self::Input`] or [`Self::Dropped`] comes later.
+    Queued(Arc<QueuedMessage>),
+    /// A message left the queue, and reached no agent.
+    Dropped(Arc<DroppedMessage>),
+    /// Someone who is named asked to cancel the turn.
+    CancelRequested(Arc<CancelRequest>),
+    /// A request that waits for nobody, since a [`SessionApproval`](crate::SessionApproval) covers it.
+    /// Its answer is the next entry.
+    AllowedBySession(Arc<InteractionRequestParams>),
+    /// A tool is asked for again from now on.
+    ApprovalRevoked(Arc<Revocation>),
     /// The JSON of an entry that this release cannot read.
     #[non_exhaustive]
     Unreadable {
@@ -145,6 +160,11 @@ enum Member {
     TurnUsage,
     Compacted,
     SessionClosed,
+    Queued,
+    Dropped,
+    CancelRequested,
+    AllowedBySession,
+    ApprovalRevoked,
     /// In microseconds since 1970.
     At,
     #[serde(other)]
@@ -199,6 +219,11 @@ impl<'a> Parts<'a> {
             Member::TurnUsage => self.read().map(Record::TurnUsage),
             Member::Compacted => self.read().map(Record::Compacted),
             Member::SessionClosed => self.read().map(Record::SessionClosed),
+            Member::Queued => self.read().map(Record::Queued),
+            Member::Dropped => self.read().map(Record::Dropped),
+            Member::CancelRequested => self.read().map(Record::CancelRequested),
+            Member::AllowedBySession => self.read().map(Record::AllowedBySession),
+            Member::ApprovalRevoked => self.read().map(Record::ApprovalRevoked),
             Member::At | Member::Unknown => None,
         }
     }
@@ -221,6 +246,27 @@ impl Entry {
             Record::Event(stored) => Some(&stored.event),
             _ => None,
         }
+    }
+
+    /// [Who](crate::Session::by) sent this message, gave this answer or asked for this, if the
+    /// application named them.
+    pub fn actor(&self) -> Option<String> {
+        match &self.record {
+            Record::Input(input) => text_of(input.member(ACTOR)),
+            Record::CustomToolResult(result) => text_of(result.member(ACTOR)),
+            Record::InteractionAnswered(answer) => answer.responder.as_ref()?.actor_id.clone(),
+            Record::Queued(message) => message.actor_id.clone(),
+            Record::Dropped(message) => message.actor_id.clone(),
+            Record::CancelRequested(request) => Some(request.actor_id.clone()),
+            Record::ApprovalRevoked(revocation) => revocation.actor_id.clone(),
+            _ => None,
+        }
+    }
+
+    /// What cut the turn short, if this is its idle event. There is none for a turn that its agent ended
+    /// by itself, well or badly, and none from an executor that was built with another SDK.
+    pub fn end_cause(&self) -> Option<EndCause> {
+        end_cause::read(self.event()?)
     }
 
     /// The outcome, if this is the idle event that ends a turn.
@@ -302,19 +348,17 @@ impl StoredEvent {
     }
 
     /// What the harness writes to end a turn that its executor cannot.
-    pub(crate) fn of_lost_turn(session_id: &str, turn_id: &str, why: &str) -> [Self; 2] {
+    pub(crate) fn of_lost_turn(session_id: &str, turn_id: &str, ending: Ending<'_>) -> [Self; 2] {
         let code = AgentErrorCode::AgentUnavailable;
-        failure_events(code.as_str(), why, StopReasonType::EndTurn)
+        failure_events(code.as_str(), ending.why, StopReasonType::EndTurn)
+            .map(|event| end_cause::mark(event, ending.cause))
             .map(|event| Self::of_the_harness(session_id, turn_id, event))
     }
 
     /// What it writes to end a turn that is cancelled while no agent has it.
     pub(crate) fn of_canceled_turn(session_id: &str, turn_id: &str) -> Self {
-        Self::of_the_harness(
-            session_id,
-            turn_id,
-            idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled),
-        )
+        let idle = idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled);
+        Self::of_the_harness(session_id, turn_id, end_cause::mark(idle, EndCause::Canceled))
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -368,6 +412,11 @@ impl Record {
             Self::TurnUsage(body) => write(Member::TurnUsage, body, received, at),
             Self::Compacted(body) => write(Member::Compacted, body, received, at),
             Self::SessionClosed(body) => write(Member::SessionClosed, body, received, at),
+            Self::Queued(body) => write(Member::Queued, body, received, at),
+            Self::Dropped(body) => write(Member::Dropped, body, received, at),
+            Self::CancelRequested(body) => write(Member::CancelRequested, body, received, at),
+            Self::AllowedBySession(body) => write(Member::AllowedBySession, body, received, at),
+            Self::ApprovalRevoked(body) => write(Member::ApprovalRevoked, body, received, at),
             Self::Unreadable { json } => json.clone(),
         }
     }

@@ -165,7 +165,7 @@ impl<'a> PageBuilder<'a> {
 
     fn follow_approvals(&mut self, record: &Record) {
         let (id, is_allowed) = match record {
-            Record::Interaction(request) => {
+            Record::Interaction(request) | Record::AllowedBySession(request) => {
                 if let Some(call_id) = &request.tool_use_id {
                     self.approvals.insert(request.interaction_id.clone(), call_id.clone());
                 }

@@ -9,12 +9,13 @@ use bma_executor_rpc::{Error, ErrorExt, ErrorKind, reasons};
 
 use super::attempts::Ordinal;
 use super::calls::{
-    Answered, Attempt, Intent, Plan, Planned, Recorded, UNREADABLE, attach_if_owner, is_unknown,
+    Answered, Attempt, Intent, Plan, Planned, Recorded, attach_if_owner, is_unknown,
 };
 use super::draft::{Draft, input_key};
+use super::ending::Ending;
 use super::entry::Record;
 use super::resume;
-use super::state::{INPUT_IN_DOUBT, Ledger};
+use super::state::Ledger;
 
 impl Recorded for TurnInput {
     const IS_REDELIVERED: bool = true;
@@ -37,8 +38,8 @@ impl Recorded for TurnInput {
         if is_owner && let Some(attempts) = ledger.turns_mut().attempts_of(&input.input_id) {
             let ordinal = attempts.add(attempt.id);
             if attempts.are_used_up() {
-                ledger.abandon(UNREADABLE, draft);
-                return Err(Error::too_large(UNREADABLE));
+                ledger.abandon(Ending::UNREADABLE, draft);
+                return Err(Error::too_large(Ending::UNREADABLE.why));
             }
             return Ok(Plan::Send(ordinal));
         }
@@ -61,7 +62,7 @@ impl Recorded for TurnInput {
         match attempt.intent {
             Intent::Redelivery => Ok(Plan::Answer(Ack::new(false))),
             // The executor would ack it as a repeat, and it would pass for an input of the wrong turn.
-            Intent::Guarded if has_a_turn => {
+            Intent::Guarded | Intent::Queued if has_a_turn => {
                 Err(Error::refused(Code::CONFLICT, "the message has a turn"))
             }
             _ if is_open && !has_a_turn => {
@@ -69,7 +70,7 @@ impl Recorded for TurnInput {
                 Ok(Plan::Send(Ordinal::First))
             }
             // The agent may still run a turn that has ended in the log, and must get no more of it.
-            Intent::Guarded => Ok(Plan::Answer(Ack::new(false))),
+            Intent::Guarded | Intent::Queued => Ok(Plan::Answer(Ack::new(false))),
             Intent::Plain if !has_a_turn && ledger.is_abandoned(&input.turn_id) => {
                 Ok(Plan::Answer(Ack::new(false)))
             }
@@ -106,7 +107,7 @@ impl Recorded for TurnInput {
                 ledger.turns_mut().release_input(&input.input_id);
             }
             _ if ledger.turns().turn_holding(&input.input_id).is_some() => {
-                ledger.abandon(INPUT_IN_DOUBT, draft)
+                ledger.abandon(Ending::INPUT_IN_DOUBT, draft)
             }
             _ => {}
         }

@@ -25,5 +25,13 @@ mod upgrade;
 pub(super) mod waits;
 pub(super) mod working_log;
 
+pub(super) mod approvals;
+pub(super) mod audit;
+pub(super) mod changes;
+pub(super) mod ending;
+pub(super) mod labels;
+pub(super) mod listings;
+pub(super) mod queue;
+pub(super) mod queue_records;
 #[cfg(test)]
 mod tests;

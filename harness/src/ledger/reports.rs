@@ -10,13 +10,14 @@ use bma_executor_protocol::types::{
 use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde_json::value::RawValue;
 
+use super::approvals::Tool;
 use super::conversation::Stage;
 use super::draft::Draft;
 use super::entry::{Received, Record};
 use super::owner::{Caller, Owner};
-use super::resume;
 use super::state::Ledger;
 use super::waits::WaitKind;
+use super::{answers, resume};
 
 const MAX_OPEN_INTERACTIONS: usize = 64;
 const MAX_OPEN_CUSTOM_CALLS: usize = 256;
@@ -71,7 +72,13 @@ fn follow(event: &Received, ledger: &mut Ledger, draft: &mut Draft<'_>) -> Resul
                 let rule = format!("a turn has at most {MAX_OPEN_CUSTOM_CALLS} open custom calls");
                 return Err(Error::refused(Code::RESOURCE_UNAVAILABLE, rule));
             }
-            ledger.waits_mut().add(&stored.event_id, &stored.turn_id, draft.next_position(), None);
+            ledger.waits_mut().add(
+                &stored.event_id,
+                &stored.turn_id,
+                draft.next_position(),
+                None,
+                None,
+            );
         }
         _ => {}
     }
@@ -166,8 +173,19 @@ pub(crate) fn open_interaction(
             Err(Error::busy("the turn has too many open interactions"))
         }
         _ => {
-            ledger.waits_mut().add(id, turn_id, draft.next_position(), subject);
-            draft.append_as(Record::Interaction(params.clone()), Some(key), Some(received));
+            let tool = Tool::of(params);
+            let is_allowed = tool.as_ref().is_some_and(|tool| ledger.approvals().covers(tool));
+            ledger.waits_mut().add(id, turn_id, draft.next_position(), subject, tool);
+            if is_allowed {
+                draft.append_as(
+                    Record::AllowedBySession(params.clone()),
+                    Some(key),
+                    Some(received),
+                );
+                answers::allow_unasked(id, ledger, draft);
+            } else {
+                draft.append_as(Record::Interaction(params.clone()), Some(key), Some(received));
+            }
             Ok(())
         }
     }

@@ -9,12 +9,16 @@ use std::sync::Arc;
 use bma_executor_protocol::types::{
     JsonRpcErrorCode as Code, TurnInputParams, TurnOutcome, TurnStartParams, TurnStartResult,
 };
+use bma_executor_rpc::end_cause::EndCause;
 use bma_executor_rpc::ids::MAX_ID_BYTES;
 use bma_executor_rpc::resume::RESUME_NUMBER;
+use bma_executor_rpc::trace::add_traceparent;
 use bma_executor_rpc::{Error, ErrorExt, Result};
 
 use super::draft::{Draft, input_key};
+use super::ending::Ending;
 use super::entry::{Record, StartedTurn};
+use super::labels::Labels;
 use super::owner::Caller;
 use super::resumable::{Loss, Reach};
 use super::state::Ledger;
@@ -27,6 +31,7 @@ pub(crate) struct WaitingTurn {
     pub(crate) owner: Arc<str>,
     pub(crate) reach: Reach,
     pub(crate) had_metadata: bool,
+    pub(crate) labels: Labels,
     pub(crate) resumes: u32,
 }
 
@@ -53,6 +58,7 @@ pub(crate) fn waiting_turn(ledger: &Ledger, draft: &mut Draft<'_>) -> Option<Wai
     }
     let mut start = TurnStartParams::new(Vec::new(), "", draft.session_id(), &**turn_id);
     start.config = ledger.turns().config_of(turn_id, |held| draft.whole_input(held));
+    add_traceparent(&mut start, ledger.turns().traceparent_of(turn_id).map(str::to_owned));
     start.executor_session_ref = ledger.conversation().session_ref().map(str::to_owned);
     Some(WaitingTurn {
         start,
@@ -60,6 +66,7 @@ pub(crate) fn waiting_turn(ledger: &Ledger, draft: &mut Draft<'_>) -> Option<Wai
         owner: ledger.owner()?.clone(),
         reach: resumable.reach(),
         had_metadata: ledger.turns().had_metadata(turn_id),
+        labels: ledger.labels().clone(),
         resumes: resumable.resumes(),
     })
 }
@@ -68,7 +75,7 @@ pub(crate) fn waiting_turn(ledger: &Ledger, draft: &mut Draft<'_>) -> Option<Wai
 pub(crate) fn give_up(turn: &WaitingTurn, why: &str, ledger: &mut Ledger, draft: &mut Draft<'_>) {
     let resumable = ledger.turns().resumable_of(&turn.start.turn_id);
     if resumable.is_some_and(|now| now.is_waiting() && now.resumes() == turn.resumes) {
-        ledger.abandon(why, draft);
+        ledger.abandon(Ending::not_resumed(why), draft);
     }
 }
 
@@ -136,10 +143,8 @@ pub(crate) fn after_offer(
             true
         }
         Err(error) if !error.is_retryable() && error.code() != Some(Code::CONFLICT) => {
-            ledger.abandon(
-                &format!("the turn could not be resumed: {:.500}", error.to_string()),
-                draft,
-            );
+            let why = format!("the turn could not be resumed: {:.500}", error.to_string());
+            ledger.abandon(Ending::not_resumed(&why), draft);
             true
         }
         _ => {
@@ -184,7 +189,11 @@ pub(crate) fn require_all_inputs_taken(
     } else if resumable.owes_inputs() {
         Err(Error::busy("the turn's inputs are being delivered"))
     } else if resumable.has_refused_input() {
-        ledger.interrupt(Loss::Crash, "the agent did not take a message", draft);
+        ledger.interrupt(
+            Loss::Crash,
+            Ending::new(EndCause::Undeliverable, "the agent did not take a message"),
+            draft,
+        );
         Err(Error::busy("the turn has a further input"))
     } else {
         Ok(())

@@ -5,17 +5,22 @@ use std::sync::Arc;
 use bma_executor_protocol::types::{
     InteractionCancelReason, JsonRpcErrorCode as Code, SessionEndedParams,
 };
+use bma_executor_rpc::end_cause::EndCause;
 use bma_executor_rpc::json::Unknown;
 use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+use super::approvals::Approvals;
 use super::compaction::Compactions;
 use super::conversation::{Conversation, Stage, WorkingLogName};
 use super::draft::{Draft, input_key};
+use super::ending::Ending;
 use super::entry::{Record, StartedTurn, StoredEvent, TurnUsage};
+use super::labels::Labels;
 use super::numbering::Numbering;
 use super::owner::{Caller, FormerOwners, Owner};
+use super::queue::{Queue, Waiting};
 use super::resumable::{Loss, Resumable};
 use super::times::Times;
 use super::turns::{Doubt, OpenTurns};
@@ -24,8 +29,18 @@ use super::waits::Waits;
 
 /// What the store lists a turn under while no agent has it. No executor has this id.
 pub(crate) const NO_EXECUTOR: &str = "";
-const CAME_BACK_WITHOUT: &str = "the executor came back without the session";
-pub(super) const INPUT_IN_DOUBT: &str = "it is unknown whether the agent took a message";
+
+/// What a session is doing. As JSON it is in snake case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SessionState {
+    /// A turn is running, and needs nothing from the application.
+    Running,
+    /// An approval, a question or a custom tool call waits for its answer.
+    Waiting,
+    /// No turn is running. Messages may be queued.
+    Idle,
+}
 
 /// The version of a ledger's stored form.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +68,12 @@ pub(crate) struct Ledger {
     turns: OpenTurns,
     #[serde(default, skip_serializing_if = "Waits::is_empty")]
     waits: Waits,
+    #[serde(default, skip_serializing_if = "Queue::is_empty")]
+    queue: Queue,
+    #[serde(default, skip_serializing_if = "Approvals::is_empty")]
+    approvals: Approvals,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    labels: Labels,
     #[serde(default, skip_serializing_if = "Compactions::is_unused")]
     compactions: Compactions,
     /// Of all its turns and compactions.
@@ -92,7 +113,9 @@ impl Ledger {
         self.next_position
     }
 
-    pub(crate) fn take_in(&mut self, draft: &Draft<'_>) {
+    /// Ends every step.
+    pub(crate) fn take_in(&mut self, draft: &mut Draft<'_>) {
+        self.queue.settle(&self.turns, draft);
         self.next_position = draft.next_position();
     }
 
@@ -104,6 +127,7 @@ impl Ledger {
     pub(crate) fn note_activity(&mut self, earlier: Option<&Self>, now: u64) -> Option<u64> {
         self.times = match earlier {
             None => Times::beginning(now),
+            Some(earlier) if earlier.labels != self.labels => self.times.after_entries(now)?,
             Some(earlier) if earlier.next_position == self.next_position => return None,
             Some(earlier) => {
                 let is_within_a_turn = self.turns == earlier.turns
@@ -149,6 +173,44 @@ impl Ledger {
 
     pub(crate) fn waits_mut(&mut self) -> &mut Waits {
         &mut self.waits
+    }
+
+    pub(crate) fn state(&self) -> SessionState {
+        if self.waits.unanswered().next().is_some() {
+            SessionState::Waiting
+        } else if self.turns.running().next().is_some() {
+            SessionState::Running
+        } else {
+            SessionState::Idle
+        }
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub(crate) fn queue_mut(&mut self) -> &mut Queue {
+        &mut self.queue
+    }
+
+    pub(crate) fn next_to_start(&self) -> Option<&Waiting> {
+        self.queue.next_to_start(&self.turns)
+    }
+
+    pub(crate) fn approvals(&self) -> &Approvals {
+        &self.approvals
+    }
+
+    pub(crate) fn approvals_mut(&mut self) -> &mut Approvals {
+        &mut self.approvals
+    }
+
+    pub(crate) fn labels(&self) -> &Labels {
+        &self.labels
+    }
+
+    pub(crate) fn labels_mut(&mut self) -> &mut Labels {
+        &mut self.labels
     }
 
     pub(crate) fn compactions(&self) -> &Compactions {
@@ -262,16 +324,16 @@ impl Ledger {
                 let lease = u64::try_from(caller.lease.as_micros()).unwrap_or(u64::MAX);
                 self.turns.lapse_starts_after(draft.now().saturating_sub(lease));
             }
-            self.resume_or_fail_turns(Loss::Crash, CAME_BACK_WITHOUT, draft);
+            self.resume_or_fail_turns(Loss::Crash, Ending::CAME_BACK_WITHOUT, draft);
             self.numbering.begin_epoch(draft.next_position());
         } else if self
             .turns
             .resumable()
             .is_some_and(|(_, turn)| !is_same_process || !turn.is_running())
         {
-            self.interrupt(Loss::Crash, CAME_BACK_WITHOUT, draft);
+            self.interrupt(Loss::Crash, Ending::CAME_BACK_WITHOUT, draft);
         } else if !is_same_process && self.turns.inputs_in_doubt(&[]).next().is_some() {
-            self.abandon(INPUT_IN_DOUBT, draft);
+            self.abandon(Ending::INPUT_IN_DOUBT, draft);
         }
         Ok(())
     }
@@ -305,26 +367,31 @@ impl Ledger {
         draft: &mut Draft<'_>,
     ) {
         if self.is_latest_connection(executor_id, generation) {
-            self.interrupt(loss, "the executor is gone", draft);
+            let cause = if matches!(loss, Loss::OrderlyStop) {
+                EndCause::Shutdown
+            } else {
+                EndCause::LeaseLost
+            };
+            self.interrupt(loss, Ending::new(cause, "the executor is gone"), draft);
         }
     }
 
     /// As [`Self::abandon`], but a turn that can be resumed waits for an executor.
-    pub(crate) fn interrupt(&mut self, loss: Loss, why: &str, draft: &mut Draft<'_>) {
+    pub(crate) fn interrupt(&mut self, loss: Loss, ending: Ending<'_>, draft: &mut Draft<'_>) {
         self.turns.note_lost_connection();
-        if let Some(latest) = self.resume_or_fail_turns(loss, why, draft) {
+        if let Some(latest) = self.resume_or_fail_turns(loss, ending, draft) {
             self.set_abandoned_turn(Some(latest));
         }
     }
 
     /// At the application's word: the turn moves if it can, and else fails.
-    pub(crate) fn give_up_on_owner(&mut self, why: &str, draft: &mut Draft<'_>) {
+    pub(crate) fn give_up_on_owner(&mut self, ending: Ending<'_>, draft: &mut Draft<'_>) {
         let can_move = self.turns.resumable().is_some_and(|(_, turn)| turn.can_move());
         match &self.owner {
             Some(owner) if can_move => {
-                self.interrupt(Loss::Abandoned { generation: owner.generation() }, why, draft)
+                self.interrupt(Loss::Abandoned { generation: owner.generation() }, ending, draft)
             }
-            _ => self.abandon(why, draft),
+            _ => self.abandon(ending, draft),
         }
     }
 
@@ -332,7 +399,7 @@ impl Ledger {
     fn resume_or_fail_turns(
         &mut self,
         loss: Loss,
-        why: &str,
+        ending: Ending<'_>,
         draft: &mut Draft<'_>,
     ) -> Option<Arc<str>> {
         if self.turns.running().next().is_none()
@@ -342,7 +409,7 @@ impl Ledger {
             self.confirm_in_doubt(turn_id, draft);
         }
         let Some((turn_id, resumable)) = self.turns.resumable() else {
-            return self.fail_turns(why, None, draft);
+            return self.fail_turns(ending, None, draft);
         };
         let turn_id = turn_id.clone();
         if resumable.is_canceled() {
@@ -350,25 +417,29 @@ impl Ledger {
             self.end_turn(&turn_id, draft);
             let idle = StoredEvent::of_canceled_turn(draft.session_id(), &turn_id);
             draft.append(Record::Event(idle.into()), None);
-            return self.fail_turns(why, None, draft).or(Some(turn_id));
+            return self.fail_turns(ending, None, draft).or(Some(turn_id));
         } else if self.conversation.stage().is_closing() {
-            return self.fail_turns(why, None, draft);
+            return self.fail_turns(ending, None, draft);
         }
         let owner = self.owner()?.clone();
         let goes_on = |resumable: &mut Resumable| resumable.interrupt(loss, &owner);
         if !self.turns.oldest_resumable_mut().is_some_and(goes_on) {
-            return self.fail_turns("the turn was resumed 3 times and got no further", None, draft);
+            return self.fail_turns(
+                Ending::not_resumed("the turn was resumed 3 times and got no further"),
+                None,
+                draft,
+            );
         }
         self.log_inputs_in_doubt(&turn_id, draft);
         self.turns.drop_lapsed();
-        self.fail_turns(why, Some(&turn_id), draft);
+        self.fail_turns(ending, Some(&turn_id), draft);
         None
     }
 
     /// Fails every open turn, though its executor may go on with it.
-    pub(crate) fn abandon(&mut self, why: &str, draft: &mut Draft<'_>) {
+    pub(crate) fn abandon(&mut self, ending: Ending<'_>, draft: &mut Draft<'_>) {
         self.turns.note_lost_connection();
-        if let Some(latest) = self.fail_turns(why, None, draft) {
+        if let Some(latest) = self.fail_turns(ending, None, draft) {
             self.set_abandoned_turn(Some(latest));
         }
     }
@@ -466,9 +537,9 @@ impl Ledger {
             .is_some_and(|owner| owner.has_lost_the_session_since(to.generation));
         if self.confirm(turn_id, draft) && was_starting && is_lost {
             if self.turns.resumable_of(turn_id).is_some() {
-                self.resume_or_fail_turns(Loss::Crash, CAME_BACK_WITHOUT, draft);
+                self.resume_or_fail_turns(Loss::Crash, Ending::CAME_BACK_WITHOUT, draft);
             } else {
-                self.fail_turn(turn_id, CAME_BACK_WITHOUT, draft);
+                self.fail_turn(turn_id, Ending::CAME_BACK_WITHOUT, draft);
             }
         }
         if !self.conversation.stage().is_over() {
@@ -500,10 +571,10 @@ impl Ledger {
         }
     }
 
-    fn fail_turn(&mut self, turn_id: &str, why: &str, draft: &mut Draft<'_>) {
+    fn fail_turn(&mut self, turn_id: &str, ending: Ending<'_>, draft: &mut Draft<'_>) {
         self.log_inputs_in_doubt(turn_id, draft);
         self.end_turn(turn_id, draft);
-        for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, why) {
+        for event in StoredEvent::of_lost_turn(draft.session_id(), turn_id, ending) {
             draft.append(Record::Event(event.into()), None);
         }
     }
@@ -511,7 +582,7 @@ impl Ledger {
     /// Fails the running turns but for `spared`, and those whose start may have run. Gives the latest.
     fn fail_turns(
         &mut self,
-        why: &str,
+        ending: Ending<'_>,
         spared: Option<&Arc<str>>,
         draft: &mut Draft<'_>,
     ) -> Option<Arc<str>> {
@@ -519,11 +590,11 @@ impl Ledger {
             self.turns.running().filter(|id| Some(*id) != spared).cloned().collect();
         let in_doubt = self.turns.starting(Doubt::AnswerLost);
         for turn_id in &running {
-            self.fail_turn(turn_id, why, draft);
+            self.fail_turn(turn_id, ending, draft);
         }
         for turn_id in &in_doubt {
             if self.confirm_in_doubt(turn_id, draft) {
-                self.fail_turn(turn_id, why, draft);
+                self.fail_turn(turn_id, ending, draft);
             }
         }
         if !in_doubt.is_empty() {
@@ -535,13 +606,14 @@ impl Ledger {
 
     /// Ends the conversation, whether the application or the executor has brought that about.
     pub(crate) fn close(&mut self, reason: &str, draft: &mut Draft<'_>) {
-        self.fail_turns("the session was closed", None, draft);
+        self.fail_turns(Ending::CLOSED, None, draft);
         self.turns.drop_lapsed();
         self.set_abandoned_turn(None);
         self.numbering.begin_epoch(draft.next_position());
         if self.conversation.stage().is_closing() {
             self.former_owners.clear_ids();
             self.compactions = Compactions::default();
+            self.approvals = Approvals::default();
         }
         let ended = SessionEndedParams::new(reason, draft.session_id());
         draft.append(Record::SessionClosed(ended.into()), None);

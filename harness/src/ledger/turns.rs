@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use bma_executor_protocol::types::{AgentTurnConfig, TurnInputParams, TurnStartParams};
 use bma_executor_rpc::json::{Unknown, to_json};
+use bma_executor_rpc::trace::traceparent_of;
 use bma_executor_rpc::usage::Usage;
 use bma_executor_rpc::{Error, ErrorExt, Result};
 use serde::{Deserialize, Serialize};
 
 use super::attempts::Attempts;
+use super::audit::ACTOR;
 use super::digest::{SettingsDigest, digest};
 use super::resumable::{Reach, Resumable};
 
@@ -41,6 +43,11 @@ struct OpenTurn {
     config: Option<HeldInput>,
     #[serde(default, skip_serializing_if = "Usage::is_empty")]
     usage: Usage,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    traceparent: Option<Arc<str>>,
+    /// When it was sent, in microseconds since 1970, until its first event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unheard_since: Option<u64>,
     #[serde(flatten)]
     unknown: Unknown,
 }
@@ -93,6 +100,17 @@ pub(crate) enum Doubt {
     Lapsed,
 }
 
+/// The message of a start, with its sender, as an input of this turn.
+pub(crate) fn as_input(start: &TurnStartParams, turn_id: &str) -> TurnInputParams {
+    let mut input = TurnInputParams::new(Vec::new(), &start.input_id, &start.session_id, turn_id);
+    if let Some(actor) = start.member(ACTOR) {
+        // Only a member that the contract declares can be refused.
+        let _ = input.set_member(ACTOR, actor);
+    }
+    input.input.clone_from(&start.input);
+    input
+}
+
 impl HeldInput {
     fn of_config(start: &TurnStartParams) -> Option<Self> {
         let config = serde_json::to_value(start.config.as_ref()?).ok()?;
@@ -117,6 +135,10 @@ impl HeldInput {
 }
 
 impl OpenTurn {
+    fn starts_with(&self, input_id: &str) -> bool {
+        self.start.as_ref().is_some_and(|start| start.held.input.input_id == input_id)
+    }
+
     fn doubt(&self) -> Option<Doubt> {
         self.start.as_ref().map(|start| start.doubt)
     }
@@ -177,8 +199,7 @@ impl OpenTurns {
     }
 
     pub(crate) fn is_starting_with(&self, input_id: &str) -> bool {
-        let mut starts = self.0.iter().filter_map(|turn| turn.start.as_ref());
-        starts.any(|start| start.held.input.input_id == input_id)
+        self.0.iter().any(|turn| turn.starts_with(input_id))
     }
 
     /// The oldest running turn, if it is one that can be resumed.
@@ -240,7 +261,38 @@ impl OpenTurns {
     }
 
     pub(crate) fn hold_the_session(&self) -> bool {
-        self.0.iter().any(|turn| turn.doubt() != Some(Doubt::Lapsed))
+        self.holding().next().is_some()
+    }
+
+    /// The same, leaving out the turn that is starting with this input.
+    pub(crate) fn hold_the_session_against(&self, input_id: &str) -> bool {
+        self.holding().any(|turn| !turn.starts_with(input_id))
+    }
+
+    /// Whether another attempt has sent this start since `time`, and may yet be answered.
+    pub(crate) fn awaits_another_attempt(&self, turn_id: &str, attempt: &str, time: u64) -> bool {
+        self.get(turn_id).and_then(|turn| turn.start.as_ref()).is_some_and(|start| {
+            start.doubt == Doubt::AwaitsAnswer
+                && *start.attempt != *attempt
+                && start.sent_at >= time
+        })
+    }
+
+    pub(crate) fn may_have_started_with(&self, input_id: &str) -> bool {
+        self.holding().any(|turn| turn.starts_with(input_id))
+    }
+
+    fn holding(&self) -> impl Iterator<Item = &OpenTurn> {
+        self.0.iter().filter(|turn| turn.doubt() != Some(Doubt::Lapsed))
+    }
+
+    pub(crate) fn traceparent_of(&self, turn_id: &str) -> Option<&str> {
+        self.get(turn_id)?.traceparent.as_deref()
+    }
+
+    /// When the turn was sent, if this is the first time that it is heard from.
+    pub(crate) fn note_event(&mut self, turn_id: &str) -> Option<u64> {
+        self.get_mut(turn_id)?.unheard_since.take()
     }
 
     /// Whether a message with the settings of `params` may run in this turn.
@@ -256,7 +308,7 @@ impl OpenTurns {
         reach: Option<Reach>,
         now: u64,
     ) -> Result<()> {
-        let TurnStartParams { input, input_id, session_id, turn_id, .. } = params;
+        let turn_id = &params.turn_id;
         if let Some(repeated) = self.get_mut(turn_id) {
             if let Some(start) = repeated.start.as_mut().filter(|start| *start.attempt != *attempt)
             {
@@ -273,7 +325,7 @@ impl OpenTurns {
         if self.0.len() >= MAX_OPEN_TURNS {
             return Err(Error::busy("the session has too many open turns"));
         }
-        let input = TurnInputParams::new(input.clone(), input_id, session_id, turn_id).into();
+        let input = as_input(params, turn_id).into();
         let start = Start {
             held: HeldInput { input, is_parked: false, parking_name: None },
             attempt: attempt.into(),
@@ -292,6 +344,8 @@ impl OpenTurns {
             settings: SettingsDigest::new(turn_id, params),
             inputs: Vec::new(),
             usage: Usage::default(),
+            traceparent: traceparent_of(params).map(Arc::from),
+            unheard_since: Some(now),
             unknown: Unknown::new(),
         });
         Ok(())

@@ -7,6 +7,7 @@ use bma_executor_protocol::types::InteractionKind;
 use bma_executor_rpc::json::Unknown;
 use serde::{Deserialize, Serialize};
 
+use super::approvals::Tool;
 use super::attempts::Attempts;
 
 /// An interaction's kind and `tool_use_id`, or `None` for a custom tool call.
@@ -28,6 +29,8 @@ struct Wait {
     turn_id: Arc<str>,
     position: u64,
     interaction: Subject,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tool: Option<Tool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     answer: Option<LoggedAnswer>,
     #[serde(flatten)]
@@ -59,7 +62,17 @@ impl Waits {
 
     /// Where the log has those that lack an answer.
     pub(crate) fn unanswered_positions(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().filter(|wait| wait.answer.is_none()).map(|wait| wait.position)
+        self.unanswered().map(|(position, _)| position)
+    }
+
+    /// The position and the id of each that lacks an answer.
+    pub(crate) fn unanswered(&self) -> impl Iterator<Item = (u64, &str)> {
+        self.0.iter().filter(|wait| wait.answer.is_none()).map(|wait| (wait.position, &*wait.id))
+    }
+
+    /// The tool that an answer to this interaction can allow for the whole session.
+    pub(crate) fn tool_of(&self, id: &str) -> Option<&Tool> {
+        self.0.iter().find(|wait| wait.is(id, WaitKind::Interaction))?.tool.as_ref()
     }
 
     pub(crate) fn undelivered_answers(&self) -> impl Iterator<Item = &LoggedAnswer> {
@@ -94,12 +107,20 @@ impl Waits {
         self.0.iter().filter(|wait| *wait.turn_id == *turn_id && wait.kind() == kind).count()
     }
 
-    pub(crate) fn add(&mut self, id: &str, turn_id: &str, position: u64, interaction: Subject) {
+    pub(crate) fn add(
+        &mut self,
+        id: &str,
+        turn_id: &str,
+        position: u64,
+        interaction: Subject,
+        tool: Option<Tool>,
+    ) {
         self.0.push(Wait {
             id: id.into(),
             turn_id: turn_id.into(),
             position,
             interaction,
+            tool,
             answer: None,
             unknown: Unknown::new(),
         });

@@ -112,6 +112,7 @@ impl Logs {
 
     /// Tells subscribers that another process has changed one log, or with `None` any.
     pub(crate) fn wake(&self, store_id: Option<&str>) {
+        self.storage.tell_of_change();
         let in_use = lock(&self.in_use);
         let wake = |log: &Arc<SessionLog>| log.publish(|| Live::Reached(u64::MAX));
         match store_id.map(|id| id.strip_prefix(SESSION_PREFIX)) {

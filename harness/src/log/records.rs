@@ -6,13 +6,16 @@ use std::sync::Arc;
 use bma_executor_protocol::types::TurnInputParams;
 use bma_executor_rpc::Result;
 use bma_executor_rpc::json::to_json;
+use bma_executor_rpc::time::micros_now;
 use serde::{Deserialize, Serialize};
 
 use super::files::Files;
 use super::notices::NoticeQueue;
 use super::storage::{SESSION_PREFIX, Storage};
+use crate::ledger::changes;
 use crate::ledger::conversation::WorkingLogName;
 use crate::ledger::draft::{Answer, Question};
+use crate::ledger::entry::Record;
 use crate::ledger::state::Ledger;
 use crate::store::{Commit, Committed};
 
@@ -108,11 +111,21 @@ impl Records {
 
     /// Says whether it was the next.
     pub(crate) async fn commit(&self, commit: Commit) -> Result<bool> {
-        Ok(self.storage.ask(|store| store.commit(commit)).await? == Committed::Done)
+        let has_changes = !commit.changes.is_empty();
+        let committed = self.storage.ask(|store| store.commit(commit)).await;
+        // Also after a failure, since it may have happened.
+        if has_changes {
+            self.storage.tell_of_change();
+        }
+        Ok(committed? == Committed::Done)
     }
 
-    pub(crate) fn count_event(&self) {
-        self.storage.events_stored().add_one();
+    pub(crate) fn count(&self, record: &Record) {
+        match record {
+            Record::Event(_) | Record::LateEvent(_) => self.storage.events_stored().add_one(),
+            Record::TurnResumed(_) => self.storage.turns_resumed().add_one(),
+            _ => {}
+        }
     }
 
     /// Puts a tombstone in the ledger's place, and says whether `version` still held.
@@ -124,6 +137,7 @@ impl Records {
         };
         self.commit(Commit {
             active_at: Some(DELETED_AT),
+            changes: vec![changes::deletion(self.id(), micros_now())],
             ..self.step(version, to_json(&tombstone))
         })
         .await

@@ -16,6 +16,7 @@ use crate::ledger::draft::{Answer, Draft, Question};
 use crate::ledger::entry::{Entry, Record};
 use crate::ledger::owner::Caller;
 use crate::ledger::state::Ledger;
+use crate::ledger::{changes, listings};
 use crate::store::Commit;
 use crate::tasks::Tasks;
 
@@ -158,7 +159,7 @@ impl SessionLog {
                 let mut ledger = earlier.clone();
                 let mut draft = Draft::new(self.id(), ledger.next_position(), now, &answers);
                 let outcome = step(&mut ledger, &mut draft);
-                ledger.take_in(&draft);
+                ledger.take_in(&mut draft);
                 match draft.finish() {
                     Ok(drafted) => break (outcome, ledger, drafted),
                     Err(questions) => {
@@ -193,8 +194,14 @@ impl SessionLog {
             // A conflict from the cache is first put down to the version.
             let keys = entries.iter().filter(|_| is_fresh).filter_map(|entry| entry.key.clone());
             let keys: Vec<_> = keys.map(Question::PositionOfKey).collect();
-            let holder = ledger.listed_holder();
-            let commit = Commit { holder, active_at, entries, ..self.records.step(version, state) };
+            let commit = Commit {
+                holder: ledger.listed_holder(),
+                active_at,
+                entries,
+                listings: listings::between(&earlier, &ledger),
+                changes: changes::between(self.id(), &earlier, &ledger, &records, now),
+                ..self.records.step(version, state)
+            };
             let version = commit.version;
             let committed = self.records.commit(commit).await;
             // A commit that failed may have happened.
@@ -204,6 +211,9 @@ impl SessionLog {
             }
             if ledger.has_waiting_turn() && !earlier.has_waiting_turn() {
                 self.tasks.on_interrupted_turn().notify_one();
+            }
+            if next_of(&ledger) != next_of(&earlier) {
+                self.tasks.queues().tell_of(self.id());
             }
             let first = Place { position: earlier.next_position(), ..end_of(&ledger) };
             self.announce(first, now, records, size <= MAX_LIVE_BYTES);
@@ -220,9 +230,7 @@ impl SessionLog {
 
     fn announce(&self, first: Place, time: u64, records: Vec<Record>, are_small: bool) {
         for (position, record) in (first.position..).zip(records) {
-            if let Record::Event(_) | Record::LateEvent(_) = record {
-                self.records.count_event();
-            }
+            self.records.count(&record);
             let entry = Entry { position, stored_at: Some(from_micros(time)), record };
             self.observer.stored(self.id(), &entry);
             self.publish(|| {
@@ -281,6 +289,10 @@ impl SessionLog {
 
 pub(crate) fn end_of(ledger: &Ledger) -> Place {
     Place { created_at: ledger.times().created_at(), position: ledger.next_position() }
+}
+
+fn next_of(ledger: &Ledger) -> Option<u64> {
+    ledger.next_to_start().map(|next| next.position())
 }
 
 fn keeps_changing() -> Error {

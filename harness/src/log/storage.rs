@@ -9,8 +9,9 @@ use bma_executor_rpc::sync::Counter;
 use bma_executor_rpc::time::micros_now;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use futures_util::future::{BoxFuture, FutureExt};
+use tokio::sync::watch;
 
-use crate::store::{Commit, Committed, Listed, Relay, Store, StoreError, Versioned};
+use crate::store::{Commit, Committed, Listed, Relay, Store, StoreError, Stretch, Versioned};
 
 /// Sessions share the store's ids with other records.
 pub(crate) const SESSION_PREFIX: &str = "session:";
@@ -28,6 +29,10 @@ pub(crate) trait DynStore: Send + Sync {
     fn list_open<'a>(&'a self, holder: Option<&'a str>) -> Call<'a, Vec<(String, String)>>;
     fn watch<'a>(&'a self, changed: Changed<'a>) -> BoxFuture<'a, ()>;
     fn list<'a>(&'a self, below: (u64, &'a str), limit: usize) -> Call<'a, Vec<Listed>>;
+    fn list_in<'a>(&'a self, stretch: Stretch<'a>) -> Call<'a, Vec<Listed>>;
+    fn read_feed(&self, from: u64, limit: usize) -> Call<'_, Vec<(u64, String)>>;
+    fn feed_end(&self) -> Call<'_, u64>;
+    fn prune_feed(&self, before: u64) -> Call<'_, ()>;
     fn can_erase(&self) -> bool;
     fn erase<'a>(&'a self, id: &'a str, version: u64) -> Call<'a, bool>;
     fn relay<'a>(&'a self, relay: &'a Relay) -> Call<'a, ()>;
@@ -74,6 +79,22 @@ impl<P: Send + Sync, S: Store> DynStore for StoreOf<P, S> {
         Box::pin(self.store().list(below, limit))
     }
 
+    fn list_in<'a>(&'a self, stretch: Stretch<'a>) -> Call<'a, Vec<Listed>> {
+        Box::pin(self.store().list_in(stretch))
+    }
+
+    fn read_feed(&self, from: u64, limit: usize) -> Call<'_, Vec<(u64, String)>> {
+        Box::pin(self.store().read_feed(from, limit))
+    }
+
+    fn feed_end(&self) -> Call<'_, u64> {
+        Box::pin(self.store().feed_end())
+    }
+
+    fn prune_feed(&self, before: u64) -> Call<'_, ()> {
+        Box::pin(self.store().prune_feed(before))
+    }
+
     fn can_erase(&self) -> bool {
         self.store().can_erase()
     }
@@ -94,6 +115,8 @@ pub(crate) struct Storage {
     failures: Counter,
     events_stored: Counter,
     queue_writer: Arc<tokio::sync::Mutex<()>>,
+    turns_resumed: Counter,
+    on_change: watch::Sender<()>,
 }
 
 impl Storage {
@@ -104,6 +127,8 @@ impl Storage {
             failures: Counter::default(),
             events_stored: Counter::default(),
             queue_writer: Arc::default(),
+            turns_resumed: Counter::default(),
+            on_change: watch::Sender::default(),
         }
     }
 
@@ -121,6 +146,19 @@ impl Storage {
     }
 
     /// For the calls that have no deadline.
+    pub(crate) fn turns_resumed(&self) -> &Counter {
+        &self.turns_resumed
+    }
+
+    /// Rings when the feed may have grown, in whichever process.
+    pub(crate) fn on_change(&self) -> watch::Receiver<()> {
+        self.on_change.subscribe()
+    }
+
+    pub(crate) fn tell_of_change(&self) {
+        self.on_change.send_replace(());
+    }
+
     pub(crate) fn store(&self) -> &dyn DynStore {
         &*self.store
     }

@@ -152,6 +152,7 @@ impl Handlers {
         self: Arc<Self>,
         params: &RawValue,
     ) -> impl Future<Output = Result<SessionEventResult>> + use<> {
+        let arrived_at = Instant::now();
         let event = Received::parse(params);
         async move {
             let event = event?;
@@ -159,9 +160,15 @@ impl Handlers {
             let in_flight = self.connection.attempts_in_flight(&stored.session_id);
             let acked = self.as_owner(&stored.session_id, |ledger, draft| {
                 reports::require_settled_inputs(&stored.turn_id, &in_flight, ledger)?;
-                reports::event(&event, ledger, draft)
+                let sent_at = ledger.turns_mut().note_event(&stored.turn_id);
+                let waited = sent_at.map(|sent_at| draft.now().saturating_sub(sent_at));
+                Ok((reports::event(&event, ledger, draft)?, waited))
             });
-            let acked = acked.await?;
+            let (acked, micros_to_first_event) = acked.await?;
+            self.members.time_to_ack().add(arrived_at.elapsed());
+            if let Some(micros) = micros_to_first_event {
+                self.members.time_to_first_event().add(Duration::from_micros(micros));
+            }
             Ok(SessionEventResult::new(true, &stored.event_id).with_acked_sequence(acked))
         }
     }

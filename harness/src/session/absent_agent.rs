@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bma_executor_protocol::methods::{Method, TurnCancel, TurnInput};
 use bma_executor_protocol::types::{AgentInputBlockType, TurnCancelParams, TurnInputParams};
+use bma_executor_rpc::end_cause::EndCause;
 use bma_executor_rpc::json::to_raw;
 use bma_executor_rpc::{Result, check_params};
 
@@ -12,6 +13,7 @@ use crate::cluster::members::Members;
 use crate::cluster::messages::CallMode;
 use crate::cluster::remote::{Remote, check_size};
 use crate::ledger::answers::{self, AnswerMethod};
+use crate::ledger::ending::Ending;
 use crate::ledger::resumable::{Loss, Resumable};
 use crate::ledger::resume;
 use crate::ledger::state::Ledger;
@@ -24,7 +26,7 @@ pub(super) fn waits_for_executor(members: &Members, ledger: &Ledger) -> bool {
 }
 
 /// What is logged unsent must be fit to be sent later.
-fn check<M: Method>(members: &Members, params: &M::Params) -> Result<()> {
+pub(super) fn check<M: Method>(members: &Members, params: &M::Params) -> Result<()> {
     check_params(M::validate_params(params))?;
     check_size(members, &to_raw(params)?)
 }
@@ -80,7 +82,11 @@ pub(crate) async fn cancel(executor: &Remote, params: &TurnCancelParams) -> Resu
     executor.leave_notice(session_id, WITHDRAWN).await?;
     let ended = logs.change(session_id, |ledger, draft| {
         if ledger.turns().resumable_of(turn_id).is_some_and(Resumable::is_canceled) {
-            ledger.interrupt(Loss::OrderlyStop, "the turn before it was cancelled", draft);
+            ledger.interrupt(
+                Loss::OrderlyStop,
+                Ending::new(EndCause::Canceled, "the turn before it was cancelled"),
+                draft,
+            );
         }
     });
     ended.await?;

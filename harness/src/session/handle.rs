@@ -2,31 +2,39 @@
 
 use std::sync::Arc;
 
+#[cfg(doc)]
+use crate::Executor;
 use bma_executor_protocol::methods::{self as m};
 use bma_executor_protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
-    ContentBlock, InteractionOutcome, InteractionRequestParams, InteractionResponseParams,
-    InteractionScope, SessionCloseParams, SessionCompactResult, TurnCancelParams,
+    ContentBlock, InteractionOutcome, InteractionRequestParams, InteractionResponder,
+    InteractionResponseParams, InteractionScope, SessionCloseParams, SessionCompactResult,
+    TurnCancelParams,
 };
-#[cfg(doc)]
-use bma_executor_rpc::ErrorKind;
+use bma_executor_rpc::ids::{MAX_ID_BYTES, is_valid_id, require_ids};
+use bma_executor_rpc::trace::{add_traceparent, traceparent_for};
 use bma_executor_rpc::usage::Usage;
-use bma_executor_rpc::{Result, debug_as};
+use bma_executor_rpc::{Error, ErrorKind, Result, debug_as};
 use serde::{Serialize, Serializer};
 use tokio::io::AsyncRead;
-#[cfg(doc)]
-use {crate::Executor, bma_executor_rpc::Error};
+use tracing::Instrument;
 
+use super::catalog::SessionInfo;
 use super::compacting::{self, CompactOptions};
 use super::destination::{Destination, owner_in};
 use super::message::{Sent, UserMessage};
-use super::sending::Sending;
-use super::{absent_agent, attachments, catalog, removal};
+use super::sending::Manner;
+use super::{absent_agent, attachments, catalog, queueing, removal};
 use crate::cluster::members::Members;
 use crate::cluster::messages::{CallMode, Topic};
 use crate::cluster::remote::require_fresh;
 use crate::ledger::answers::AnswerMethod;
+use crate::ledger::approvals::SessionApproval;
+use crate::ledger::audit::ACTOR;
+use crate::ledger::calls;
 use crate::ledger::entry::{Entry, Record};
+use crate::ledger::labels::LabelChanges;
+use crate::ledger::queue_records::{DropCause, QueuedMessage};
 use crate::ledger::state::Ledger;
 use crate::log::subscription::Subscription;
 
@@ -40,6 +48,7 @@ pub struct Session {
     members: Arc<Members>,
     id: Arc<str>,
     destination: Destination,
+    actor_id: Option<Arc<str>>,
 }
 
 /// What a session waits for. As JSON, a custom tool call is `{"tool_use_id": …, "call": {…}}`.
@@ -57,6 +66,9 @@ pub struct Pending {
     /// The custom tool calls, oldest first, each with its `tool_use_id`.
     #[serde(serialize_with = "as_objects")]
     pub custom_tools: Vec<(String, AgentCustomToolUseEvent)>,
+    /// The messages that wait for turns of their own, in their order. As JSON it is left out if empty.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub queued: Vec<QueuedMessage>,
     /// The position of the next entry. Subscribe from it to follow on from this.
     pub next_position: u64,
 }
@@ -72,7 +84,7 @@ fn as_objects<S: Serializer>(
 
 impl Session {
     pub(crate) fn new(members: &Arc<Members>, id: &str, destination: Destination) -> Self {
-        Self { members: members.clone(), id: id.into(), destination }
+        Self { members: members.clone(), id: id.into(), destination, actor_id: None }
     }
 
     async fn ledger(&self) -> Result<Ledger> {
@@ -89,6 +101,67 @@ impl Session {
         &self.id
     }
 
+    /// The same session, for someone whom the log is to name. That goes for the messages, answers,
+    /// cancels, withdrawals and revocations of the handle that this gives: see [`Entry::actor`]. The
+    /// agent is told the name too. A name has 1 to 512 bytes, and with any other those calls fail as
+    /// [`ErrorKind::Invalid`].
+    pub fn by(&self, actor_id: &str) -> Self {
+        Self { actor_id: Some(actor_id.into()), ..self.clone() }
+    }
+
+    fn actor_id(&self) -> Result<Option<&str>> {
+        match self.actor_id.as_deref() {
+            Some(name) if !is_valid_id(name) => Err(Error::new(
+                ErrorKind::Invalid,
+                format!("an actor's name has 1 to {MAX_ID_BYTES} bytes"),
+            )),
+            name => Ok(name),
+        }
+    }
+
+    /// Its labels, its state and its times, if there is such a session. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn info(&self) -> Result<Option<SessionInfo>> {
+        let stored = self.members.logs().open(&self.id).stored().await?;
+        Ok(stored.map(|(_, ledger)| {
+            catalog::describe(&self.members, &self.id, &ledger, ledger.times().active_at())
+        }))
+    }
+
+    /// Sets these labels and keeps the others, all in one step. It makes the session if there is none.
+    /// Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the session would have over 32 labels or over 16 KiB of them, a key that
+    /// is empty or over 256 bytes, or a value over 2,048 bytes. [`ErrorKind::Storage`].
+    pub async fn set_labels(
+        &self,
+        labels: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<()> {
+        let changes =
+            labels.into_iter().map(|(key, value)| (key.into(), Some(value.into()))).collect();
+        self.change_labels(&changes).await
+    }
+
+    /// Removes the labels with these keys, where there are any. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn remove_labels(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        let changes = keys.into_iter().map(|key| (key.into(), None)).collect();
+        self.change_labels(&changes).await
+    }
+
+    async fn change_labels(&self, changes: &LabelChanges) -> Result<()> {
+        require_ids([&self.id])?;
+        self.members.logs().transact(&self.id, |ledger, _| ledger.labels_mut().apply(changes)).await
+    }
+
     /// The log from position `from` on, and then all that happens, with no gap and no repeat.
     /// 0 is the beginning.
     pub fn subscribe(&self, from: u64) -> Subscription {
@@ -102,7 +175,12 @@ impl Session {
 
     /// Steers the running turn with a message, or else starts a turn with it. It rides out a lost
     /// answer and a turn that is just ending, for up to one request timeout. It waits for a
-    /// [compaction](Self::compact) to end.
+    /// [compaction](Self::compact) to end. [`UserMessage::with_delivery`] has a message start a turn only,
+    /// or wait in the queue.
+    ///
+    /// A queued message gets its receipt at once, unless it has metadata or a filtered pool and
+    /// [`AgentPlatform::resume_turn`](crate::AgentPlatform::resume_turn) gives none. The call then waits
+    /// until the turn starts, with no limit, and to drop it withdraws the message.
     ///
     /// # Errors
     /// [`ErrorKind::Invalid`] for a new session that was got from neither an executor nor a pool.
@@ -111,13 +189,44 @@ impl Session {
     /// metadata or config than the running turn, unless it may
     /// [steer anyway](UserMessage::steer_anyway). After
     /// a [retryable](Error::is_retryable) error, send a clone of the same [`UserMessage`]. For its files, those of
-    /// [`Self::upload`].
+    /// [`Self::upload`], and for its labels those of [`Self::set_labels`]. A refusal (-32011) if 64 messages are
+    /// queued, and [`ErrorKind::Stale`] if it was dropped from the queue while the call waited.
     pub async fn send(&self, message: impl Into<UserMessage>) -> Result<Sent> {
         let message = message.into();
+        let actor_id = self.actor_id()?;
+        if !message.labels().is_empty() {
+            Box::pin(self.change_labels(message.labels())).await?;
+        }
         for file in message.files() {
             Box::pin(attachments::store(&self.members, &self.id, file)).await?;
         }
-        Sending::new(&self.members, &self.destination, message, &self.id).run().await
+        let manner = Manner::Sent {
+            delivery: message.delivery(),
+            may_steer_anyway: message.may_steer_anyway(),
+        };
+        let mut start = message.into_start(&self.id);
+        if let Some(actor_id) = actor_id {
+            // Only a member that the contract declares can be refused.
+            let _ = start.set_member(ACTOR, actor_id.into());
+        }
+        let span = tracing::info_span!(
+            "invoke_agent",
+            otel.kind = "client",
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.conversation.id = start.session_id,
+            input_id = start.input_id,
+        );
+        add_traceparent(&mut start, traceparent_for(&span));
+        queueing::send(&self.members, &self.destination, start, manner).instrument(span).await
+    }
+
+    /// Takes a message out of the queue, and says whether it was there. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Refused`] with a conflict (-32013) while it is on its way to an agent.
+    /// [`ErrorKind::Storage`].
+    pub async fn withdraw(&self, input_id: &str) -> Result<bool> {
+        queueing::withdraw(&self.members, &self.id, input_id, self.actor_id()?).await
     }
 
     /// Stores a file as it is read, and gives the block by which messages of this session refer to it.
@@ -164,6 +273,12 @@ impl Session {
         Ok(self.ledger().await?.usage().clone())
     }
 
+    async fn respond_to_interaction(&self, mut answer: InteractionResponseParams) -> Result<()> {
+        answer.responder =
+            self.actor_id()?.map(|id| InteractionResponder::new().with_actor_id(id).into());
+        self.respond::<m::InteractionResponse>(&answer).await
+    }
+
     async fn respond<M: AnswerMethod>(&self, answer: &M::Params) -> Result<()> {
         if let Some(is_taken) = absent_agent::answer::<M>(&self.members, answer).await? {
             return require_fresh(is_taken);
@@ -201,7 +316,7 @@ impl Session {
         Ok(entries)
     }
 
-    /// The running turn, and what it waits for. Cancel safe.
+    /// The running turn, what it waits for, and the queue. Cancel safe.
     ///
     /// # Errors
     /// [`ErrorKind::Storage`].
@@ -224,17 +339,46 @@ impl Session {
                 _ => {}
             }
         }
+        for waiting in ledger.queue().iter() {
+            if let Some(Record::Queued(message)) = self.record_at(waiting.position()).await? {
+                pending.queued.push(Arc::unwrap_or_clone(message));
+            }
+        }
         Ok(pending)
     }
 
-    /// Allows a tool call.
+    /// The tools that are allowed for the whole session, the oldest first. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn approvals(&self) -> Result<Vec<SessionApproval>> {
+        Ok(self.ledger().await?.approvals().all().to_vec())
+    }
+
+    /// Has requests for the tools of this name wait for an answer again, and says whether one was allowed.
+    /// An agent that keeps such approvals itself, and no longer asks, is not affected. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn revoke_approval(&self, tool_name: &str) -> Result<bool> {
+        let actor_id = self.actor_id()?;
+        self.members
+            .logs()
+            .change(&self.id, |ledger, draft| {
+                ledger.approvals_mut().revoke(tool_name, actor_id, draft)
+            })
+            .await
+    }
+
+    /// Allows a tool call. With [`InteractionScope::Session`] the harness answers later requests for that
+    /// tool itself, until a close or a [revocation](Self::revoke_approval). It keeps the latest 64 such tools.
     ///
     /// # Errors
     /// [`ErrorKind::Stale`] if it was answered or withdrawn before.
     pub async fn allow(&self, interaction_id: &str, scope: InteractionScope) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Allow, &*self.id);
-        self.respond::<m::InteractionResponse>(&response.with_scope(scope)).await
+        self.respond_to_interaction(response.with_scope(scope)).await
     }
 
     /// Denies a tool call, with a word to the agent on why.
@@ -244,7 +388,7 @@ impl Session {
     pub async fn deny(&self, interaction_id: &str, message: &str) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Deny, &*self.id);
-        self.respond::<m::InteractionResponse>(&response.with_deny_message(message)).await
+        self.respond_to_interaction(response.with_deny_message(message)).await
     }
 
     /// Answers a question, with option ids or free text.
@@ -254,7 +398,7 @@ impl Session {
     pub async fn answer(&self, interaction_id: &str, answers: Vec<String>) -> Result<()> {
         let response =
             InteractionResponseParams::new(interaction_id, InteractionOutcome::Answered, &*self.id);
-        self.respond::<m::InteractionResponse>(&response.with_answers(answers)).await
+        self.respond_to_interaction(response.with_answers(answers)).await
     }
 
     /// Gives the content that a custom tool produced, or that tells of its failure.
@@ -269,17 +413,28 @@ impl Session {
         let is_error = result.is_err();
         let content = result.unwrap_or_else(|failure| failure);
         let params = AgentCustomToolResultParams::new(content, &*self.id, tool_use_id);
-        let params = params.with_is_error(is_error);
+        let mut params = params.with_is_error(is_error);
+        if let Some(actor_id) = self.actor_id()? {
+            // Only a member that the contract declares can be refused.
+            let _ = params.set_member(ACTOR, actor_id.into());
+        }
         self.respond::<m::AgentCustomToolResult>(&params).await
     }
 
     /// Cancels the running turn, and says whether there was one. A resumable turn that no agent has
-    /// ends at once.
+    /// ends at once. The queue goes on.
     ///
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn cancel(&self) -> Result<bool> {
-        let ledger = self.ledger().await?;
+        let actor_id = self.actor_id()?;
+        let noted = self.members.logs().change(&self.id, |ledger, draft| {
+            if let Some(actor_id) = actor_id {
+                calls::note_cancel(actor_id, ledger, draft);
+            }
+            ledger.clone()
+        });
+        let ledger = noted.await?;
         let mut canceled = false;
         for turn_id in ledger.turns().ids() {
             let params = TurnCancelParams::new(&*self.id, &**turn_id);
@@ -291,13 +446,18 @@ impl Session {
     /// Ends the conversation, and says whether its executor had it. The log stays, and a later
     /// message begins a new conversation in it. The agent's `close_session` is called also if it
     /// has restarted since, and on the executors that the session has moved away from, once they
-    /// are connected.
+    /// are connected. The queued messages are dropped first, also if the close then fails.
     ///
     /// # Errors
     /// Those of [any call](Executor).
     pub async fn close(&self, reason: &str) -> Result<bool> {
         let params = SessionCloseParams::new(reason, &*self.id);
-        let mut ledger = self.ledger().await?;
+        let actor_id = self.actor_id()?;
+        let emptied = self.members.logs().change(&self.id, |ledger, _| {
+            ledger.queue_mut().drop_all(&DropCause::SessionClosed, actor_id);
+            ledger.clone()
+        });
+        let mut ledger = emptied.await?;
         while let Ok(owner) = owner_in(&self.members, &ledger) {
             removal::close_on_earlier_owners(&self.members, &self.id, &ledger, reason).await?;
             let closed = owner.call::<m::SessionClose>(&params, CallMode::Plain).await?.closed;
@@ -335,7 +495,7 @@ impl Session {
     /// # Cancel safety
     /// The session is then whole, though perhaps closed, or gone. The harness erases what is left.
     pub async fn delete(&self) -> Result<bool> {
-        removal::delete(&self.members, &self.id, None).await
+        removal::delete(&self.members, &self.id, None, self.actor_id()?).await
     }
 }
 

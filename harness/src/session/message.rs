@@ -12,6 +12,7 @@ use bma_executor_rpc::time::millis;
 
 use super::attachments::Attachment;
 use crate::ledger::digest::digest;
+use crate::ledger::labels::LabelChanges;
 
 /// What a user says, and the settings of the turn if it starts one. Make one from text or from
 /// input blocks. It has an id, so sending a clone of it again adds nothing.
@@ -21,6 +22,25 @@ pub struct UserMessage {
     start: TurnStartParams,
     may_steer_anyway: bool,
     files: Vec<Arc<Attachment>>,
+    delivery: Delivery,
+    labels: LabelChanges,
+}
+
+/// What becomes of a message that cannot start a turn at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// It steers the running turn.
+    #[default]
+    Steer,
+    /// It is refused with a conflict (-32013) while a turn runs.
+    StartOnly,
+    /// It waits in the session's queue for a turn of its own: until the turns before it have ended, and
+    /// its executor is there and has room.
+    NextTurn,
+    /// It steers the running turn if that takes it and no message is queued, and else waits as with
+    /// [`Self::NextTurn`].
+    SteerOrQueue,
 }
 
 impl UserMessage {
@@ -65,6 +85,26 @@ impl UserMessage {
         Self { may_steer_anyway: true, ..self }
     }
 
+    /// Says whether it steers a running turn, is refused by one, or waits for the next.
+    pub fn with_delivery(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    /// Sets a label of the session before the message is sent, as
+    /// [`Session::set_labels`](crate::Session::set_labels) does.
+    pub fn with_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), Some(value.into()));
+        self
+    }
+
+    pub(super) fn delivery(&self) -> Delivery {
+        self.delivery
+    }
+
+    pub(super) fn labels(&self) -> &LabelChanges {
+        &self.labels
+    }
+
     pub(super) fn files(&self) -> &[Arc<Attachment>] {
         &self.files
     }
@@ -91,6 +131,8 @@ impl From<Vec<AgentInputBlock>> for UserMessage {
             start: TurnStartParams::new(input, new_id("in"), "", ""),
             may_steer_anyway: false,
             files: Vec::new(),
+            delivery: Delivery::default(),
+            labels: LabelChanges::new(),
         }
     }
 }
@@ -111,14 +153,17 @@ impl From<&str> for UserMessage {
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Sent {
-    /// The turn that took it.
+    /// The turn that took it, or that it will start.
     pub turn_id: String,
-    /// The executor that has the session.
+    /// The executor that has the session. For a queued message it may be empty, or change.
     pub executor_id: String,
     /// Its id in the log.
     pub input_id: String,
-    /// Whether it started that turn. If not, it steered one that was running.
+    /// Whether it started that turn. If not, it steered one that was running, or is queued.
     pub started_turn: bool,
+    /// Whether it waits in the session's queue. As JSON it is left out unless true.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_queued: bool,
     /// Whether the agent said, at this start, that it has lost the earlier conversation and goes on
     /// without it.
     pub lost_context: bool,

@@ -6,6 +6,7 @@ use bma_executor_protocol::methods::{SessionClose, TurnCancel};
 use bma_executor_protocol::types::{
     JsonRpcErrorCode as Code, SessionCloseParams, TurnCancelParams,
 };
+use bma_executor_rpc::end_cause::EndCause;
 use bma_executor_rpc::{Error, ErrorExt, Result};
 
 use crate::cluster::members::Members;
@@ -13,6 +14,9 @@ use crate::cluster::messages::CallMode;
 use crate::cluster::remote::Remote;
 use crate::ledger::calls::require_no_open_turn;
 use crate::ledger::conversation::Stage;
+use crate::ledger::draft::Draft;
+use crate::ledger::ending::Ending;
+use crate::ledger::queue_records::DropCause;
 use crate::ledger::state::Ledger;
 use crate::log::history;
 use crate::log::notices::WITHDRAWN;
@@ -20,7 +24,20 @@ use crate::store::StoreError;
 
 const DELETED: &str = "deleted";
 
+const MAX_DELETE_ATTEMPTS: usize = 8;
+
 pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<bool> {
+    let ending = Ending::new(EndCause::Abandoned, "the turn was abandoned");
+    take_from_holder(members, session_id, |ledger, draft| ledger.give_up_on_owner(ending, draft))
+        .await
+}
+
+/// Says whether an executor held the session.
+async fn take_from_holder(
+    members: &Arc<Members>,
+    session_id: &str,
+    end_turns: impl Fn(&mut Ledger, &mut Draft<'_>),
+) -> Result<bool> {
     let logs = members.logs();
     let holder = logs.change(session_id, |ledger, _| ledger.holder().cloned()).await?;
     let Some(holder) = holder else { return Ok(false) };
@@ -30,7 +47,7 @@ pub(super) async fn abandon(members: &Arc<Members>, session_id: &str) -> Result<
         let is_held = ledger.holder() == Some(&holder);
         let turns: Vec<_> = ledger.turns().ids().filter(|_| is_held).cloned().collect();
         if is_held {
-            ledger.give_up_on_owner("the turn was abandoned", draft);
+            end_turns(ledger, draft);
         }
         let ended: Vec<_> = turns.into_iter().filter(|id| !ledger.turns().is_open(id)).collect();
         (is_held, ended)
@@ -48,24 +65,60 @@ pub(super) fn require_erase(members: &Members) -> Result<()> {
     Ok(can_erase.then_some(()).ok_or_else(|| StoreError::unsupported("deleting sessions"))?)
 }
 
+/// Deletes a session whatever it is doing, if it `is_meant` when this begins.
+pub(super) async fn end_and_delete(
+    members: &Arc<Members>,
+    session_id: &str,
+    is_meant: impl Fn(&Ledger) -> bool,
+) -> Result<bool> {
+    if !is_meant(&members.logs().ledger(session_id).await?) {
+        return Ok(false);
+    }
+    let ending = Ending::new(EndCause::SessionClosed, "the session was deleted");
+    let mut attempts = 0;
+    loop {
+        // First, or the end of the turn would start the next.
+        let emptied = members.logs().change(session_id, |ledger, _| {
+            ledger.queue_mut().drop_all(&DropCause::SessionDeleted, None)
+        });
+        emptied.await?;
+        take_from_holder(members, session_id, |ledger, draft| ledger.abandon(ending, draft))
+            .await?;
+        attempts += 1;
+        match delete(members, session_id, None, None).await {
+            // Someone has started another turn.
+            Err(error)
+                if error.code() == Some(Code::CONFLICT) && attempts < MAX_DELETE_ATTEMPTS => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 /// With a `length`, only if the log has grown no longer.
 pub(super) async fn delete(
     members: &Arc<Members>,
     session_id: &str,
     length: Option<u64>,
+    actor_id: Option<&str>,
 ) -> Result<bool> {
     require_erase(members)?;
     let is_meant = |ledger: &Ledger, added: u64| {
-        require_no_open_turn(ledger)
-            .map(|()| length.is_none_or(|it| ledger.next_position() <= it + added))
+        require_no_open_turn(ledger).map(|()| {
+            length
+                .is_none_or(|it| ledger.next_position() <= it + added && ledger.queue().is_empty())
+        })
     };
-    let ledger = members.logs().ledger(session_id).await?;
+    let emptied = members.logs().transact(session_id, |ledger, _| {
+        if !is_meant(ledger, 0)? {
+            return Ok(None);
+        }
+        ledger.queue_mut().drop_all(&DropCause::SessionDeleted, actor_id);
+        Ok(Some(ledger.clone()))
+    });
+    let Some(ledger) = emptied.await? else { return Ok(false) };
     let log = members.logs().open(session_id);
-    if !is_meant(&ledger, 0)? {
-        return Ok(false);
-    }
     let Some(owner) = ledger.owner() else {
-        // It has files at most, and no executor has heard of it.
+        // It has files and labels at most, and no executor has heard of it.
         return log.delete(|ledger| require_owner(ledger, None).map(|()| true)).await;
     };
 

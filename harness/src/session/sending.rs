@@ -4,59 +4,72 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bma_executor_protocol::methods::TurnCancel;
-use bma_executor_protocol::types::{
-    JsonRpcErrorCode as Code, TurnCancelParams, TurnInputParams, TurnStartParams,
-};
+use bma_executor_protocol::types::{JsonRpcErrorCode as Code, TurnCancelParams, TurnStartParams};
 use bma_executor_rpc::json::to_json;
-use bma_executor_rpc::time::Backoff;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, reasons};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::destination::{Destination, owner_in};
-use super::message::{Sent, UserMessage};
+use super::message::{Delivery, Sent};
 use super::{absent_agent, compacting};
+use crate::cluster::line::Place;
 use crate::cluster::members::Members;
 use crate::cluster::messages::CallMode;
-use crate::cluster::placement::Placement;
+use crate::cluster::placement::{Placement, room_on};
 use crate::cluster::remote::Remote;
 use crate::ledger::attempts::{LARGE_BYTES, MAX_ATTEMPTS_IF_LARGE};
 use crate::ledger::draft::input_key;
 use crate::ledger::entry::{Entry, Record};
-use crate::ledger::state::Ledger;
+use crate::ledger::resumable::Reach;
+use crate::ledger::state::{Ledger, NO_EXECUTOR};
+use crate::ledger::turns::as_input;
 
-/// For a turn that is about to end, a connection about to return, or a pool about to have room.
-const RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+/// A filter can come to admit an executor, and nothing tells of that.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// How a message meets a running turn.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Manner {
+    Sent { delivery: Delivery, may_steer_anyway: bool },
+    FromQueue,
+}
 
 pub(super) struct Sending<'a> {
     members: &'a Arc<Members>,
     destination: &'a Destination,
-    start: TurnStartParams,
-    may_steer_anyway: bool,
+    start: &'a mut TurnStartParams,
+    manner: Manner,
+    place: &'a mut Place,
+    /// Whether the last attempt found that it may wait in the queue.
+    may_queue: bool,
 }
 
 impl<'a> Sending<'a> {
     pub(super) fn new(
         members: &'a Arc<Members>,
         destination: &'a Destination,
-        message: UserMessage,
-        session_id: &str,
+        start: &'a mut TurnStartParams,
+        manner: Manner,
+        place: &'a mut Place,
     ) -> Self {
-        Self {
-            members,
-            destination,
-            may_steer_anyway: message.may_steer_anyway(),
-            start: message.into_start(session_id),
-        }
+        Self { members, destination, start, manner, place, may_queue: false }
     }
 
-    pub(super) async fn run(mut self) -> Result<Sent> {
+    /// Gives `None` if the message is to be queued.
+    pub(super) async fn run(mut self) -> Result<Option<Sent>> {
         let mut give_up = Instant::now() + self.members.settings().request_timeout;
         let mut in_doubt = None;
-        let mut failures = 0;
+
         let mut losses = 0;
         loop {
             let error = match Box::pin(self.attempt()).await {
-                Ok(sent) => return Ok(sent),
+                Ok(sent) => return Ok(Some(sent)),
+                Err(error)
+                    if self.may_queue
+                        && (has_no_room(&error) || error.code() == Some(Code::CONFLICT)) =>
+                {
+                    return Ok(None);
+                }
                 Err(error) => error,
             };
             if error.has_reason(reasons::COMPACTING) {
@@ -79,13 +92,13 @@ impl<'a> Sending<'a> {
                     in_doubt = None;
                     error.code() == Some(Code::CONFLICT)
                         && !error.has_reason(reasons::SETTINGS_DIFFER)
+                        && !error.has_reason(reasons::TURN_RUNNING)
                 }
             };
             if !is_passing || Instant::now() >= give_up {
                 return Err(in_doubt.unwrap_or(error));
             }
-            sleep(RETRY.delay(failures).min(give_up - Instant::now())).await;
-            failures += 1;
+            self.place.wait(LONGEST_PAUSE.min(give_up - Instant::now())).await;
         }
     }
 
@@ -95,12 +108,66 @@ impl<'a> Sending<'a> {
             executor_id: executor_id.to_owned(),
             input_id: self.start.input_id.clone(),
             started_turn: turn_id == self.start.turn_id,
+            is_queued: false,
             lost_context: false,
             rebuilt_context: false,
         }
     }
 
-    async fn attempt(&mut self) -> Result<Sent> {
+    /// One try, with no waiting.
+    pub(super) async fn attempt(&mut self) -> Result<Sent> {
+        let outcome = self.steer_or_start().await;
+        if !outcome.as_ref().is_err_and(has_no_room) {
+            self.place.want(Vec::new());
+        }
+        outcome
+    }
+
+    /// The turn that the message is for, unless it is to start its own.
+    fn turn_to_steer<'l>(&mut self, ledger: &'l Ledger) -> Result<Option<&'l str>> {
+        let conflict = |why| Error::refused(Code::CONFLICT, why);
+        let (input_id, turns) = (&self.start.input_id, ledger.turns());
+        let is_queued = ledger.queue().has(input_id);
+        let Manner::Sent { delivery, may_steer_anyway } = self.manner else {
+            return match ledger.next_to_start() {
+                Some(next) if next.input_id() == input_id => Ok(None),
+                _ if is_queued => Err(conflict("the message is not the next of the queue")),
+                _ => Err(Error::new(ErrorKind::Stale, "the message was dropped from the queue")),
+            };
+        };
+        let sent_to = turns.turn_holding(input_id);
+        let queues = matches!(delivery, Delivery::NextTurn | Delivery::SteerOrQueue);
+        self.may_queue = (queues || is_queued) && sent_to.is_none();
+        if is_queued && self.may_queue {
+            return Err(conflict("the message is queued"));
+        } else if turns.is_open(&self.start.turn_id) {
+            return Ok(None);
+        } else if sent_to.is_some() {
+            return Ok(sent_to);
+        } else if queues && !ledger.queue().is_empty() {
+            return Err(conflict("earlier messages are queued"));
+        }
+        match (turns.running().next_back(), delivery) {
+            (None, Delivery::NextTurn) if ledger.holder().is_some() => {
+                Err(conflict("a turn is starting"))
+            }
+            (None, _) => Ok(None),
+            (Some(_), Delivery::StartOnly | Delivery::NextTurn) => {
+                Err(conflict("a turn is running").with_reason(reasons::TURN_RUNNING))
+            }
+            (Some(turn_id), _)
+                if may_steer_anyway || turns.admits_settings(turn_id, self.start) =>
+            {
+                Ok(Some(turn_id))
+            }
+            (Some(_), _) => {
+                let why = "the running turn has other metadata or config than the message";
+                Err(conflict(why).with_reason(reasons::SETTINGS_DIFFER))
+            }
+        }
+    }
+
+    async fn steer_or_start(&mut self) -> Result<Sent> {
         if let Destination::Pool(_) = self.destination {
             self.members.introductions(None).await?;
         }
@@ -109,15 +176,15 @@ impl<'a> Sending<'a> {
         // The ledger first: an input that leaves it has reached the log by then.
         let ledger = read_ledger().await?;
         self.start.executor_session_ref = ledger.conversation().session_ref().map(str::to_owned);
-        let TurnStartParams { input, input_id, session_id, turn_id: own_turn, .. } = &self.start;
-        if let Some(position) = log.records().find(&input_key(input_id)).await?
+
+        if let Some(position) = log.records().find(&input_key(&self.start.input_id)).await?
             && let Some(Entry { record: Record::Input(logged), .. }) =
                 log.read(position, 1).await?.pop()
         {
             return Ok(self.sent(&logged.turn_id, read_ledger().await?.owner().map_or("", |id| id)));
         }
         let owner = owner_in(self.members, &ledger);
-        let is_repeat = ledger.turns().is_open(own_turn);
+        let is_repeat = ledger.turns().is_open(&self.start.turn_id);
         let wants_to_move = match (self.destination, &owner) {
             (Destination::Owner, _) => false,
             (_, Err(_)) => true,
@@ -128,19 +195,8 @@ impl<'a> Sending<'a> {
             }
         };
         let can_move = wants_to_move && ledger.holder().is_none();
-        let sent_to = ledger.turns().turn_holding(input_id);
-        let to_steer = sent_to.or(ledger.turns().running().next_back().map(|id| &**id));
-        if let Some(turn_id) = to_steer.filter(|_| !is_repeat) {
-            if sent_to.is_none()
-                && !self.may_steer_anyway
-                && !ledger.turns().admits_settings(turn_id, &self.start)
-            {
-                let why = "the running turn has other metadata or config than the message";
-                return Err(
-                    Error::refused(Code::CONFLICT, why).with_reason(reasons::SETTINGS_DIFFER)
-                );
-            }
-            let params = TurnInputParams::new(input.clone(), input_id, session_id, turn_id);
+        if let Some(turn_id) = self.turn_to_steer(&ledger)? {
+            let params = as_input(self.start, turn_id);
             let owner = owner.clone()?;
             match owner.steer(&params, CallMode::Guarded).await {
                 Err(error) if is_out_of_reach(&error) && ledger.turns().can_resume(turn_id) => {
@@ -153,6 +209,14 @@ impl<'a> Sending<'a> {
             }
         }
         match self.destination {
+            Destination::Executor(chosen)
+                if self.manner == Manner::FromQueue && ledger.holder().is_none() =>
+            {
+                self.start_in_line_for(chosen, &ledger).await
+            }
+            Destination::Owner if self.manner == Manner::FromQueue && ledger.holder().is_none() => {
+                self.start_in_line_for(&owner?, &ledger).await
+            }
             Destination::Executor(chosen) if !is_repeat || can_move => {
                 self.start_on(chosen, &ledger).await
             }
@@ -164,37 +228,55 @@ impl<'a> Sending<'a> {
     }
 
     async fn start_in(
-        &self,
+        &mut self,
         pool: &Placement,
         keeper: Option<Remote>,
         ledger: &Ledger,
     ) -> Result<Sent> {
-        if let Some(owner) = keeper {
-            let claim = pool.only(owner).next();
-            if let Some(claim) = claim {
+        if let Some(claim) = keeper.and_then(|owner| pool.only(owner).next()) {
+            match self.start_in_line_for(claim.executor(), ledger).await {
+                // It will never have room again, so the session moves.
+                Err(error) if error.has_reason(reasons::SHUTTING_DOWN) => {}
+                Err(error) if has_no_room(&error) => return Err(owner_is_full(claim.executor())),
+                outcome => return outcome,
+            }
+        }
+        for claim in pool.candidates(self.members).await? {
+            if self.place.is_served_by(claim.executor().id(), claim.room()) {
                 match self.start_on(claim.executor(), ledger).await {
-                    // It will never have room again, so the session moves.
-                    Err(error) if error.has_reason(reasons::SHUTTING_DOWN) => {}
-                    Err(error) if has_no_room(&error) => return Err(no_room()),
+                    Err(error) if has_no_room(&error) => {}
                     outcome => return outcome,
                 }
             }
         }
-        for claim in pool.candidates(self.members).await? {
-            match self.start_on(claim.executor(), ledger).await {
-                Err(error) if has_no_room(&error) => {}
-                outcome => return outcome,
-            }
+        let admitted = pool.admitted(self.members);
+        self.place.want(if admitted.is_empty() { vec![NO_EXECUTOR.into()] } else { admitted });
+        Err(Error::busy("no connected agent of the pool has room for the session"))
+    }
+
+    /// Starts on this executor, unless its room is for those who have waited longer.
+    async fn start_in_line_for(&mut self, executor: &Remote, ledger: &Ledger) -> Result<Sent> {
+        let must_wait = self.place.is_contested(executor.id())
+            && !self.place.is_served_by(executor.id(), room_on(executor).await?);
+        let outcome = if must_wait {
+            Err(owner_is_full(executor))
+        } else {
+            self.start_on(executor, ledger).await
+        };
+        if outcome.as_ref().is_err_and(has_no_room) {
+            self.place.want(vec![executor.id().into()]);
         }
-        Err(no_room())
+        outcome
     }
 
     async fn start_on(&self, executor: &Remote, ledger: &Ledger) -> Result<Sent> {
-        let mode = match self.destination {
-            Destination::Pool(pool) => CallMode::Pooled(pool.reach()),
-            Destination::Owner | Destination::Executor(_) => CallMode::Guarded,
+        let mode = match (self.manner, self.destination) {
+            (Manner::FromQueue, Destination::Pool(pool)) => CallMode::Queued(pool.reach()),
+            (Manner::FromQueue, _) => CallMode::Queued(Reach::SameExecutor),
+            (_, Destination::Pool(pool)) => CallMode::Pooled(pool.reach()),
+            _ => CallMode::Guarded,
         };
-        let result = executor.start(&self.start, mode).await;
+        let result = executor.start(self.start, mode).await;
         // Nobody can answer a turn that has ended in the log, so it might never make room.
         if let (Err(error), Some(turn_id)) = (&result, ledger.abandoned_turn())
             && error.code() == Some(Code::CONFLICT)
@@ -219,6 +301,6 @@ fn has_no_room(error: &Error) -> bool {
     error.code() == Some(Code::EXECUTOR_BUSY) || error.kind() == ErrorKind::Offline
 }
 
-fn no_room() -> Error {
-    Error::busy("no connected agent of the pool has room for the session")
+fn owner_is_full(owner: &Remote) -> Error {
+    Error::busy(&format!("the session waits for its executor {}, which has no room", owner.id()))
 }

@@ -2,12 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
 use std::sync::{Arc, Mutex};
 
 use bma_executor_rpc::debug_as;
 use bma_executor_rpc::sync::lock;
 
-use super::traits::{Commit, Committed, Listed, NewEntry, Store, StoreError, Versioned};
+use super::traits::{
+    Commit, Committed, Listed, Listing, NewEntry, Store, StoreError, Stretch, Versioned,
+};
 
 /// Sessions in memory. Clones share them.
 #[derive(Clone, Default)]
@@ -20,7 +23,12 @@ struct Tables {
     open: BTreeSet<(Arc<str>, Arc<str>)>,
     /// Time and id.
     active: BTreeSet<(u64, Arc<str>)>,
+    /// List, rank and id.
+    lists: Lists,
+    feed: BTreeMap<u64, String>,
 }
+
+type Lists = BTreeSet<(String, u64, Arc<str>)>;
 
 #[derive(Default)]
 struct Stored {
@@ -28,6 +36,8 @@ struct Stored {
     state: String,
     holder: Option<Arc<str>>,
     active_at: Option<u64>,
+    /// By list.
+    ranks: BTreeMap<String, u64>,
     log: Vec<Arc<str>>,
     /// A tree, so that nothing is ever rehashed. An executor's keys rise, and a node is searched
     /// from its first key on, so in reverse a new key finds its place at once.
@@ -35,6 +45,16 @@ struct Stored {
 }
 
 impl Stored {
+    fn relist(&mut self, id: &Arc<str>, Listing { list, rank }: Listing, lists: &mut Lists) {
+        if let Some((list, earlier)) = self.ranks.remove_entry(&list) {
+            lists.remove(&(list, earlier, id.clone()));
+        }
+        if let Some(rank) = rank {
+            lists.insert((list.clone(), rank, id.clone()));
+            self.ranks.insert(list, rank);
+        }
+    }
+
     /// Appends all the entries, or none if a key is known.
     fn append(&mut self, entries: Vec<NewEntry>) -> bool {
         let mut later_keys = entries.iter().skip(1).filter_map(|entry| entry.key.as_deref());
@@ -72,7 +92,7 @@ impl Store for MemoryStore {
     }
 
     async fn commit(&self, commit: Commit) -> Result<Committed, StoreError> {
-        let Tables { sessions, open, active } = &mut *lock(&self.0);
+        let Tables { sessions, open, active, lists, feed } = &mut *lock(&self.0);
         let stored = sessions.entry(commit.id.clone()).or_default();
         if stored.version != commit.replaces() || !stored.append(commit.entries) {
             if stored.version == 0 {
@@ -85,6 +105,12 @@ impl Store for MemoryStore {
                 active.remove(&(last, commit.id.clone()));
             }
             active.insert((time, commit.id.clone()));
+        }
+        for listing in commit.listings {
+            stored.relist(&commit.id, listing, lists);
+        }
+        for change in commit.changes {
+            feed.insert(last_position(feed) + 1, change);
         }
         stored.version = commit.version;
         stored.state = commit.state;
@@ -134,6 +160,37 @@ impl Store for MemoryStore {
             .collect())
     }
 
+    async fn list_in(&self, stretch: Stretch<'_>) -> Result<Vec<Listed>, StoreError> {
+        let Stretch { list, is_rising, after: (rank, id), limit } = stretch;
+        let tables = lock(&self.0);
+        let after = (list.to_owned(), rank, Arc::from(id));
+        let rest: Box<dyn Iterator<Item = _>> = if is_rising {
+            Box::new(tables.lists.range((Bound::Excluded(after), Bound::Unbounded)))
+        } else {
+            Box::new(tables.lists.range(..after).rev())
+        };
+        let listed = |(_, rank, id): &(String, u64, Arc<str>)| {
+            Some(Listed::new(id.to_string(), *rank, tables.sessions.get(id)?.state.clone()))
+        };
+        Ok(rest.take_while(|(name, ..)| name == list).take(limit).filter_map(listed).collect())
+    }
+
+    async fn read_feed(&self, from: u64, limit: usize) -> Result<Vec<(u64, String)>, StoreError> {
+        let tables = lock(&self.0);
+        let rest = tables.feed.range(from..).take(limit);
+        Ok(rest.map(|(position, change)| (*position, change.clone())).collect())
+    }
+
+    async fn feed_end(&self) -> Result<u64, StoreError> {
+        Ok(last_position(&lock(&self.0).feed))
+    }
+
+    async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
+        let mut tables = lock(&self.0);
+        tables.feed = tables.feed.split_off(&before);
+        Ok(())
+    }
+
     fn can_erase(&self) -> bool {
         true
     }
@@ -145,6 +202,9 @@ impl Store for MemoryStore {
             if let Some(holder) = &stored.holder {
                 tables.open.remove(&(holder.clone(), id.clone()));
             }
+            for (list, rank) in &stored.ranks {
+                tables.lists.remove(&(list.clone(), *rank, id.clone()));
+            }
             if let Some(time) = stored.active_at {
                 tables.active.remove(&(time, id));
             }
@@ -154,6 +214,10 @@ impl Store for MemoryStore {
         }
         Ok(false)
     }
+}
+
+fn last_position(feed: &BTreeMap<u64, String>) -> u64 {
+    feed.last_key_value().map_or(0, |(position, _)| *position)
 }
 
 debug_as!(MemoryStore);

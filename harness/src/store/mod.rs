@@ -20,4 +20,6 @@ pub(crate) use relay::{Heard, Receipt, RelayQueue};
 pub use relay::{Letter, Relay};
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
-pub use traits::{Commit, Committed, Listed, NewEntry, Store, StoreError, Versioned};
+pub use traits::{
+    Commit, Committed, Listed, Listing, NewEntry, Store, StoreError, Stretch, Versioned,
+};

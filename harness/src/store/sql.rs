@@ -135,3 +135,7 @@ pub(super) fn text_pairs(
 ) -> Result<Vec<(String, String)>, StoreError> {
     rows.into_iter().map(|(id, holder)| Ok((text(id)?, text(holder)?))).collect()
 }
+
+pub(super) fn change((position, json): (i64, Vec<u8>)) -> Result<(u64, String), StoreError> {
+    Ok((position.unsigned_abs(), text(json)?))
+}

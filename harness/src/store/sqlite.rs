@@ -11,10 +11,10 @@ use rusqlite::{
 use tokio::sync::Semaphore;
 
 use super::sql::{
-    CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, listed, signed, text, text_pairs,
+    CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, change, listed, signed, text, text_pairs,
     versioned,
 };
-use super::traits::{Commit, Committed, Listed, Store, StoreError, Versioned};
+use super::traits::{Commit, Committed, Listed, Store, StoreError, Stretch, Versioned};
 
 const READERS: usize = 4;
 /// An index by position would cost a page for each session in each commit. So `positions` is filled
@@ -55,7 +55,19 @@ const FORMAT: Format = Format {
             UPDATE indexed SET serial = min(serial, coalesce((SELECT max(serial) FROM entries), 0));
         END",
     // The tables stay as they are. States are written in a form that format 2 lacks.
-    ""],
+    "",
+    // A reader goes by the state itself, so a session with an open turn can stand in both lists.
+    "
+        CREATE TABLE listings (
+            id BLOB NOT NULL, list TEXT NOT NULL, rank INTEGER NOT NULL, PRIMARY KEY (id, list)
+        ) STRICT, WITHOUT ROWID;
+        INSERT INTO listings SELECT id, 'created',
+            CASE WHEN json_valid(state) THEN coalesce(state ->> 'created_at', 0) ELSE 0 END
+        FROM states WHERE active_at > 0;
+        INSERT INTO listings SELECT id, column1, active_at FROM states, (VALUES ('running'), ('waiting'))
+        WHERE active_at > 0 AND holder IS NOT NULL;
+        CREATE INDEX ranked_listings ON listings (list, rank, id);
+        CREATE TABLE changes (position INTEGER PRIMARY KEY, json BLOB NOT NULL) STRICT"],
     is_exclusive: false,
     shrinks: false,
     checked_bytes: 4 << 20,
@@ -184,6 +196,38 @@ impl Store for SqliteStore {
         rows.into_iter().map(listed).collect()
     }
 
+    async fn list_in(&self, stretch: Stretch<'_>) -> Result<Vec<Listed>, StoreError> {
+        let Stretch { list, is_rising, after: (rank, id), limit } = stretch;
+        let sql = if is_rising {
+            "SELECT id, rank, state FROM listings CROSS JOIN states USING (id)
+             WHERE list = ? AND (rank, listings.id) > (?, ?) ORDER BY rank, listings.id LIMIT ?"
+        } else {
+            "SELECT id, rank, state FROM listings CROSS JOIN states USING (id)
+             WHERE list = ? AND (rank, listings.id) < (?, ?) ORDER BY rank DESC, listings.id DESC LIMIT ?"
+        };
+        let values = (list.to_owned(), signed(rank), blob(id), signed(limit as u64));
+        self.select(sql, values, |row| row.try_into()).await?.into_iter().map(listed).collect()
+    }
+
+    async fn read_feed(&self, from: u64, limit: usize) -> Result<Vec<(u64, String)>, StoreError> {
+        let sql =
+            "SELECT position, json FROM changes WHERE position >= ? ORDER BY position LIMIT ?";
+        let values = (signed(from), signed(limit as u64));
+        self.select(sql, values, |row| row.try_into()).await?.into_iter().map(change).collect()
+    }
+
+    async fn feed_end(&self) -> Result<u64, StoreError> {
+        let sql = "SELECT coalesce(max(position), 0) FROM changes";
+        Ok(self.select(sql, (), |row| row.get(0)).await?.pop().map_or(0, i64::unsigned_abs))
+    }
+
+    async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
+        let sql = "DELETE FROM changes WHERE position < ?";
+        let pruned =
+            self.writer.run(move |writer| Ok(writer.connection.execute(sql, [signed(before)])?));
+        pruned.await.map(drop).map_err(StoreError::unavailable)
+    }
+
     fn can_erase(&self) -> bool {
         true
     }
@@ -221,6 +265,7 @@ impl Writer {
         };
         change.execute_batch(INDEX_POSITIONS)?;
         let some = "DELETE FROM entries WHERE serial IN (SELECT serial FROM positions WHERE id = ? LIMIT ?)";
+        change.execute("DELETE FROM listings WHERE id = ?", [id])?;
         let erased = change.execute(some, (id, ERASED_AT_A_TIME))?;
         change.commit()?;
         if signed(erased as u64) == ERASED_AT_A_TIME {
@@ -289,6 +334,21 @@ fn write_commit(change: &Transaction<'_>, commit: &Commit) -> rusqlite::Result<C
         change
             .prepare_cached("UPDATE OR FAIL states SET active_at = ? WHERE id = ?")?
             .execute((signed(time), id))?;
+    }
+    for listing in &commit.listings {
+        match listing.rank {
+            Some(rank) => change
+                .prepare_cached("REPLACE INTO listings VALUES (?, ?, ?)")?
+                .execute((id, &listing.list, signed(rank)))?,
+            None => change
+                .prepare_cached("DELETE FROM listings WHERE id = ? AND list = ?")?
+                .execute((id, &listing.list))?,
+        };
+    }
+    for json in &commit.changes {
+        change
+            .prepare_cached("INSERT OR FAIL INTO changes (json) VALUES (?)")?
+            .execute([json.as_bytes()])?;
     }
     let mut insert = change.prepare_cached(
         "INSERT OR FAIL INTO entries (id, position, key, json) VALUES (?, ?, ?, ?)",

@@ -63,8 +63,9 @@ pub trait Store: Send + Sync + 'static {
         holder: Option<&str>,
     ) -> impl Future<Output = Result<Vec<(String, String)>, StoreError>> + Send;
 
-    /// Reports what other processes append, for as long as it is polled: `Some(id)`, or `None` if
-    /// reports may have been missed. A store for one process keeps the default, which does nothing.
+    /// Reports what other processes append to a log or to the feed, for as long as it is polled:
+    /// `Some(id)`, or `None` if reports may have been missed. A store for one process keeps the default,
+    /// which does nothing.
     fn watch(
         &self,
         changed: impl Fn(Option<&str>) + Send + Sync,
@@ -87,13 +88,58 @@ pub trait Store: Send + Sync + 'static {
         async { Err(StoreError::unsupported("listing sessions")) }
     }
 
+    /// The states that [`Commit::listings`] has put in a list, with their rank there as `active_at`.
+    ///
+    /// # Errors
+    /// When the store cannot answer now. By default, [`StoreError::unsupported`]: sessions then have no
+    /// queue, and are not found by label or state.
+    fn list_in(
+        &self,
+        stretch: Stretch<'_>,
+    ) -> impl Future<Output = Result<Vec<Listed>, StoreError>> + Send {
+        let _ = stretch;
+        async { Err(StoreError::unsupported("keeping lists of sessions")) }
+    }
+
+    /// The [`Commit::changes`] of all ids, each with its position: the first `limit` from `from` on.
+    /// Positions start at 1 and have no gaps. None is ever filled behind one that has been read.
+    ///
+    /// # Errors
+    /// When the store cannot answer now. By default, [`StoreError::unsupported`].
+    fn read_feed(
+        &self,
+        from: u64,
+        limit: usize,
+    ) -> impl Future<Output = Result<Vec<(u64, String)>, StoreError>> + Send {
+        let _ = (from, limit);
+        async { Err(StoreError::unsupported("the feed")) }
+    }
+
+    /// The feed's last position, or 0.
+    ///
+    /// # Errors
+    /// As [`Self::read_feed`].
+    fn feed_end(&self) -> impl Future<Output = Result<u64, StoreError>> + Send {
+        async { Err(StoreError::unsupported("the feed")) }
+    }
+
+    /// Removes the changes before this position. It is never beyond the last, which so stays.
+    ///
+    /// # Errors
+    /// As [`Self::read_feed`].
+    fn prune_feed(&self, before: u64) -> impl Future<Output = Result<(), StoreError>> + Send {
+        let _ = before;
+        async { Err(StoreError::unsupported("the feed")) }
+    }
+
     /// Whether the store has [`erase`](Self::erase). It must then honour [`Commit::is_first`].
     fn can_erase(&self) -> bool {
         false
     }
 
     /// Removes as much of a log as can go without holding up other calls, and with its last entry
-    /// the state, unless the version is another by now. Says whether it should be called again.
+    /// the state and its listings, unless the version is another by now. Says whether it should be
+    /// called again.
     ///
     /// # Errors
     /// When the store cannot answer now. By default, [`StoreError::unsupported`].
@@ -116,6 +162,30 @@ pub trait Store: Send + Sync + 'static {
         let _ = relay;
         async { Err(StoreError::unsupported("relaying")) }
     }
+}
+
+/// What [`Store::list_in`] is asked for. A list is sorted by rank, and then by the bytes of the ids.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Stretch<'a> {
+    /// The list's name, which is ASCII.
+    pub list: &'a str,
+    /// Whether it is read from the lowest rank up, and not from the highest down.
+    pub is_rising: bool,
+    /// The rank and the id that the first item comes after, in that direction.
+    pub after: (u64, &'a str),
+    /// How many at most. Fewer mean that the list ends there.
+    pub limit: usize,
+}
+
+/// A change of a state's place in one list. A commit has at most one for each list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The list's name, which is ASCII.
+    pub list: String,
+    /// The state's new rank there, or `None` to take it out, if it is in.
+    pub rank: Option<u64>,
 }
 
 /// An item of [`Store::list`].
@@ -175,6 +245,10 @@ pub struct Commit {
     pub active_at: Option<u64>,
     /// What to append to the log.
     pub entries: Vec<NewEntry>,
+    /// What changes in the lists of [`Store::list_in`].
+    pub listings: Vec<Listing>,
+    /// What to append to [the feed](Store::read_feed), as JSON.
+    pub changes: Vec<String>,
 }
 
 impl Commit {
@@ -188,6 +262,8 @@ impl Commit {
             holder: Default::default(),
             active_at: Default::default(),
             entries: Default::default(),
+            listings: Default::default(),
+            changes: Default::default(),
         }
     }
 

@@ -4,6 +4,7 @@
 mod bare;
 mod catalog;
 mod disk;
+mod feed;
 mod fleet;
 mod footprint;
 mod history;
@@ -78,11 +79,28 @@ fn on_postgres(url: &str) -> Result<()> {
         || fleet::send_and_stream(url, fleet::Caller::IsElsewhere),
         || fleet::send_and_stream(url, fleet::Caller::HoldsTheSocket),
     )?;
+    feed_cost("PostgreSQL", Some(url))?;
+    compare(
+        [("Feed: a change in another process against a subscriber's entry, µs", "2 or less")],
+        || feed::delay(url, feed::Watcher::Feed),
+        || feed::delay(url, feed::Watcher::Subscriber),
+    )?;
     many_sessions("PostgreSQL", Some(url))
 }
 
+fn feed_cost(store: &str, url: Option<&str>) -> Result<()> {
+    compare(
+        [(
+            &format!("Feed: events/s to {store} with it and a reader, against without"),
+            "0.95 or more",
+        )],
+        || feed::event_rate(url, true),
+        || feed::event_rate(url, false),
+    )
+}
+
 fn many_sessions(store: &str, url: Option<&str>) -> Result<()> {
-    let names = ["A page of the list", "A placement", "A delete"];
+    let names = ["A page of the list", "A placement", "A delete", "A filtered page", "The inbox"];
     let names =
         names.map(|name| format!("{name} in {store}, µs, with 100,000 sessions against 10,000"));
     let rows = names.each_ref().map(|name| (name.as_str(), "1.5 or less"));
@@ -189,6 +207,7 @@ fn main() -> Result<()> {
         disk::sqlite_baseline,
     )?;
     many_sessions("SQLite", None)?;
+    feed_cost("SQLite", None)?;
     resuming()?;
     long_conversations()?;
     match std::env::var("BMA_BENCH_POSTGRES") {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bma_executor_sdk::BlockText;
 use bma_executor_sdk::harness::store::{
-    Commit, Committed, Listed, Relay, Store, StoreError, Versioned,
+    Commit, Committed, Listed, Relay, Store, StoreError, Stretch, Versioned,
 };
 use bma_executor_sdk::harness::{AgentPlatform, Entry, Executor, Record, StoredEvent};
 use bma_executor_sdk::protocol::types::{
@@ -135,6 +135,22 @@ impl<S: Store> Store for Moody<S> {
 
     async fn list(&self, below: (u64, &str), limit: usize) -> Result<Vec<Listed>, StoreError> {
         self.inner.list(below, limit).await
+    }
+
+    async fn list_in(&self, stretch: Stretch<'_>) -> Result<Vec<Listed>, StoreError> {
+        self.inner.list_in(stretch).await
+    }
+
+    async fn read_feed(&self, from: u64, limit: usize) -> Result<Vec<(u64, String)>, StoreError> {
+        self.inner.read_feed(from, limit).await
+    }
+
+    async fn feed_end(&self) -> Result<u64, StoreError> {
+        self.inner.feed_end().await
+    }
+
+    async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
+        self.inner.prune_feed(before).await
     }
 
     fn can_erase(&self) -> bool {

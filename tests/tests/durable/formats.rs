@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use bma_executor_sdk::executor::{AgentError, AgentHandler, Client, Turn};
 use bma_executor_sdk::harness::store::{MemoryStore, SqliteStore, check_conformance};
-use bma_executor_sdk::harness::{AgentPlatform, Harness, Record, UserMessage};
+use bma_executor_sdk::harness::{
+    AgentPlatform, Harness, Record, SessionFilter, SessionOrder, SessionState, UserMessage,
+};
 use bma_executor_sdk::protocol::types::{TurnOutcome, TurnStartParams};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{agent, capability, log_of, project};
@@ -36,6 +39,7 @@ pub(crate) async fn check_fixture_store(platform: impl AgentPlatform) {
     assert_eq!(log.iter().find_map(message).unwrap(), "é\0😀");
     let pending = session.pending().await.unwrap();
     assert_eq!(pending.turn_id.as_deref(), Some("t2"));
+    check_states_of_an_old_store(&harness).await;
     assert_eq!(pending.interactions[0].tool_name.as_deref(), Some("bash"));
 }
 
@@ -73,6 +77,21 @@ async fn format_1_of_both_files_opens_and_finishes_its_turn() -> Result<()> {
     Ok(())
 }
 
+/// Its one session waits for an approval.
+async fn check_states_of_an_old_store(harness: &Harness) {
+    let created_at =
+        harness.session("s").info().await.unwrap().unwrap().created_at.unwrap_or(UNIX_EPOCH);
+    for (filter, count) in [
+        (SessionFilter::new().state(SessionState::Waiting), 1),
+        (SessionFilter::new().state(SessionState::Running), 0),
+        (SessionFilter::new().state(SessionState::Idle), 0),
+        (SessionFilter::new().order(SessionOrder::Oldest).created(created_at..=created_at), 1),
+    ] {
+        let found = harness.find_sessions(&filter, None, 9).await.unwrap().sessions;
+        assert!(found.len() == count && found.iter().all(|it| it.labels.is_empty()), "{filter:?}");
+    }
+}
+
 /// Tells of each session that it is to close.
 struct Closes(mpsc::UnboundedSender<String>);
 
@@ -105,6 +124,7 @@ pub(crate) async fn check_fixture_store_2(platform: impl AgentPlatform) {
     assert_eq!(pending.interactions[0].tool_name.as_deref(), Some("bash"));
 
     assert_eq!(log_of(&harness.session("gone")).await, []);
+    check_states_of_an_old_store(&harness).await;
     let (closes, mut closed) = mpsc::unbounded_channel();
     tokio::spawn(
         Client::over(harness.pair("away")).serve_agent(Closes(closes), capability()).run(),

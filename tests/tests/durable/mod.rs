@@ -11,6 +11,7 @@ mod postgres_links;
 mod postgres_relay;
 mod postgres_tls;
 mod process;
+mod product;
 mod resume;
 mod server;
 
@@ -26,7 +27,7 @@ async fn in_time<T>(work: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(120), work).await.expect("it hangs")
 }
 
-fn message(entry: &Entry) -> Option<String> {
+pub(crate) fn message(entry: &Entry) -> Option<String> {
     match entry.event()? {
         AgentEvent::AgentMessage(message) => Some(message.content.text()),
         _ => None,

@@ -195,7 +195,10 @@ async fn traces_name_the_session_and_turn_and_hold_no_secret_or_text() -> Result
 
     let traces = String::from_utf8(captured.0.lock().unwrap().clone()).unwrap();
     let line = traces.lines().find(|line| line.contains("from the agent")).unwrap();
-    assert!(line.contains("session_id=\"s1\"") && line.contains(&sent.turn_id), "{line}");
+    assert!(
+        line.contains("gen_ai.conversation.id=\"s1\"") && line.contains(&sent.turn_id),
+        "{line}"
+    );
     assert!(traces.contains("reconnecting") && !traces.contains("private"), "{traces}");
     Ok(())
 }

@@ -24,7 +24,7 @@ impl Totals {
     }
 
     pub fn covers_every_kind(&self) -> bool {
-        let kinds = "completed canceled failed late steered answered closed moved delta recalled effect recalled_result";
+        let kinds = "completed canceled failed late steered answered closed moved delta recalled effect recalled_result dequeued";
         kinds.split(' ').all(|kind| self.0.contains_key(kind))
     }
 }

@@ -6,6 +6,7 @@ mod audit;
 mod diary;
 mod doomed;
 mod people;
+mod queuer;
 mod resuming;
 mod storm;
 mod truth;
@@ -42,7 +43,14 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
         tokio::spawn(people::user(world.clone(), id, random.fork()))
     });
     let deleter = tokio::spawn(doomed::use_and_delete(world.clone(), random.fork()));
+    helpers.spawn(people::approver(world.clone(), queuer::SESSION, random.fork()));
+    let queuer = tokio::spawn(queuer::queue_and_withdraw(world.clone(), random.fork()));
+    let changes = Arc::default();
+    helpers.spawn(queuer::read_the_feed(world.clone(), Arc::clone(&changes), random.fork()));
+    helpers.spawn(people::watcher(world.clone(), queuer::SESSION, random.fork()));
     storm::rage(&world, random.fork()).await;
+    let withdrawn =
+        timeout(seconds(900), queuer).await.expect("a message was never queued").unwrap();
     timeout(seconds(900), deleter).await.expect("a session was never deleted").unwrap();
     for user in users {
         timeout(seconds(300), user).await.expect("a message was never taken").unwrap();
@@ -66,7 +74,11 @@ async fn simulate(seed: u64, totals: &mut audit::Totals) -> Vec<String> {
             (None, vec![], vec![])
         );
         audit::check(id, &log, &world.diary(), totals);
+        queuer::check_the_feed(id, &log, &changes);
     }
+    let log = log_of(&world.any_harness(&mut random).session(queuer::SESSION)).await;
+    queuer::check_the_queue(&log, &withdrawn, totals);
+    queuer::check_the_feed(queuer::SESSION, &log, &changes);
     doomed::check_that_nothing_is_left(&world).await;
     std::mem::take(&mut world.diary().trace)
 }

@@ -27,6 +27,36 @@ const MIGRATIONS: &[&str] = &[
     CREATE TABLE bma_processes (id bigint PRIMARY KEY, public_key bytea NOT NULL)",
     // States are written in a form that format 2 lacks. That format left a trigger for format 1.
     "DROP FUNCTION IF EXISTS bma_note_activity CASCADE",
+    // A reader goes by the state itself, so a session with an open turn can stand in both lists.
+    //
+    // A change's `serial` is drawn before its commit, so a lower one can appear after a higher. Readers
+    // therefore give out the positions, to what has been committed, under a lock that no commit takes.
+    // It is a function so that the update sees what the lock's last holder has done.
+    "
+    CREATE TABLE bma_listings (
+        id bytea NOT NULL, list text COLLATE \"C\" NOT NULL, rank bigint NOT NULL, PRIMARY KEY (id, list)
+    );
+    INSERT INTO bma_listings SELECT id, 'created', coalesce(substring(
+        encode(state, 'escape') FROM '\"created_at\":([0-9]{1,18}),\"active_at\":[0-9]+}$'
+    )::bigint, 0) FROM bma_states WHERE active_at > 0;
+    INSERT INTO bma_listings SELECT id, unnest(ARRAY['running', 'waiting']), active_at FROM bma_states
+    WHERE active_at > 0 AND holder IS NOT NULL;
+    CREATE INDEX bma_ranked_listings ON bma_listings (list, rank, id);
+    CREATE TABLE bma_changes (
+        serial bigint GENERATED ALWAYS AS IDENTITY, position bigint, json bytea NOT NULL
+    );
+    CREATE UNIQUE INDEX bma_new_changes ON bma_changes (serial) WHERE position IS NULL;
+    CREATE UNIQUE INDEX bma_placed_changes ON bma_changes (position) WHERE position IS NOT NULL;
+    ALTER TABLE bma_changes REPLICA IDENTITY FULL;
+    CREATE FUNCTION bma_place_changes() RETURNS void VOLATILE LANGUAGE sql AS $$
+        SELECT pg_advisory_xact_lock(1112359283, 9);
+        UPDATE bma_changes SET position = new.number + coalesce((SELECT max(position) FROM bma_changes), 0)
+        FROM (
+            SELECT serial, row_number() OVER (ORDER BY serial) AS number FROM bma_changes
+            WHERE position IS NULL ORDER BY serial LIMIT 10000
+        ) AS new
+        WHERE bma_changes.serial = new.serial AND bma_changes.position IS NULL
+    $$",
 ];
 
 const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"BMAstore");

@@ -14,10 +14,10 @@ use super::url::Server;
 use super::{relay, schema};
 use crate::store::relay::Relay;
 use crate::store::sql::{
-    CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, listed, signed, text, text_pairs,
+    CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, change, listed, signed, text, text_pairs,
     versioned,
 };
-use crate::store::traits::{Commit, Committed, Listed, Store, StoreError, Versioned};
+use crate::store::traits::{Commit, Committed, Listed, Store, StoreError, Stretch, Versioned};
 
 /// With the writer's and two that listen, ten connections.
 const READERS: usize = 7;
@@ -39,6 +39,16 @@ const WRITE_GROUP: &str = "
         SELECT id, CASE WHEN replaces = 0 THEN version END, holder, state, active_at
         FROM step WHERE id NOT IN (SELECT id FROM updated)
         RETURNING 1
+    ), listing AS (
+        SELECT * FROM unnest($11::bytea[], $12::text[], $13::bigint[]) AS listing (id, list, rank)
+    ), ranked AS (
+        INSERT INTO bma_listings SELECT * FROM listing WHERE rank IS NOT NULL
+        ON CONFLICT (id, list) DO UPDATE SET rank = excluded.rank
+    ), unlisted AS (
+        DELETE FROM bma_listings AS stored USING listing
+        WHERE listing.rank IS NULL AND stored.id = listing.id AND stored.list = listing.list
+    ), fed AS (
+        INSERT INTO bma_changes (json) SELECT * FROM unnest($14::bytea[])
     )
     INSERT INTO bma_entries SELECT * FROM unnest($7::bytea[], $8::bigint[], $9::bytea[], $10::bytea[])
     WHERE (SELECT count(*) FROM made) >= 0";
@@ -52,6 +62,8 @@ const ERASE: &str = "
         ORDER BY position LIMIT $3
     ), erased AS (
         DELETE FROM bma_entries WHERE id = $1 AND position <= (SELECT max(position) FROM first)
+    ), unlisted AS (
+        DELETE FROM bma_listings WHERE id IN (SELECT id FROM meant)
     ), ended AS (
         DELETE FROM bma_states WHERE id IN (SELECT id FROM meant) AND (SELECT count(*) FROM first) < $3
     )
@@ -93,6 +105,10 @@ impl PostgresStore {
         }
         let writer = Writer { connection: Pool::new(server.clone(), 1), growth: growth.clone() };
         Ok(Self { server, company, readers, commits: CommitQueue::spawn(writer), growth })
+    }
+
+    async fn place_changes(&self) -> Result<(), StoreError> {
+        self.select("SELECT bma_place_changes()", &[], |_| Ok(())).await.map(drop)
     }
 
     async fn select<T>(
@@ -161,6 +177,40 @@ impl Store for PostgresStore {
         self.select(sql, &values, read).await?.into_iter().map(listed).collect()
     }
 
+    async fn list_in(&self, stretch: Stretch<'_>) -> Result<Vec<Listed>, StoreError> {
+        let Stretch { list, is_rising, after: (rank, id), limit } = stretch;
+        let sql = if is_rising {
+            "SELECT id, rank, (SELECT state FROM bma_states WHERE id = listing.id) FROM bma_listings AS listing
+             WHERE list = $1 AND (rank, id) > ($2, $3) ORDER BY rank, id LIMIT $4"
+        } else {
+            "SELECT id, rank, (SELECT state FROM bma_states WHERE id = listing.id) FROM bma_listings AS listing
+             WHERE list = $1 AND (rank, id) < ($2, $3) ORDER BY rank DESC, id DESC LIMIT $4"
+        };
+        let values: [&(dyn ToSql + Sync); 4] =
+            [&list, &signed(rank), &id.as_bytes(), &signed(limit as u64)];
+        let read = |row: &Row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?));
+        self.select(sql, &values, read).await?.into_iter().map(listed).collect()
+    }
+
+    async fn read_feed(&self, from: u64, limit: usize) -> Result<Vec<(u64, String)>, StoreError> {
+        self.place_changes().await?;
+        let sql = "SELECT position, json FROM bma_changes WHERE position >= $1 ORDER BY position LIMIT $2";
+        let read = |row: &Row| Ok((row.try_get(0)?, row.try_get(1)?));
+        let rows = self.select(sql, &[&signed(from), &signed(limit as u64)], read).await?;
+        rows.into_iter().map(change).collect()
+    }
+
+    async fn feed_end(&self) -> Result<u64, StoreError> {
+        self.place_changes().await?;
+        let sql = "SELECT coalesce(max(position), 0) FROM bma_changes";
+        Ok(self.select(sql, &[], |row| row.try_get(0)).await?.pop().map_or(0, i64::unsigned_abs))
+    }
+
+    async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
+        let sql = "DELETE FROM bma_changes WHERE position < $1";
+        self.select(sql, &[&signed(before)], |_| Ok(())).await.map(drop)
+    }
+
     fn can_erase(&self) -> bool {
         true
     }
@@ -198,7 +248,13 @@ impl GroupWriter for Writer {
             .iter()
             .flat_map(|commit| commit.entries.iter().map(|entry| (commit.id.as_bytes(), entry)))
             .collect();
-        let values: [&(dyn ToSql + Sync); 10] = [
+        let listings: Vec<_> = group
+            .iter()
+            .flat_map(|commit| commit.listings.iter().map(|it| (commit.id.as_bytes(), it)))
+            .collect();
+        let changes: Vec<_> =
+            group.iter().flat_map(|commit| &commit.changes).map(String::as_bytes).collect();
+        let values: [&(dyn ToSql + Sync); 14] = [
             &column(group, |commit| commit.id.as_bytes()),
             &column(group, |commit| signed(commit.replaces())),
             &column(group, |commit| signed(commit.version)),
@@ -209,6 +265,10 @@ impl GroupWriter for Writer {
             &column(&entries, |(_, entry)| signed(entry.position)),
             &column(&entries, |(_, entry)| entry.key.as_deref().map(str::as_bytes)),
             &column(&entries, |(_, entry)| entry.json.as_bytes()),
+            &column(&listings, |(id, _)| *id),
+            &column(&listings, |(_, listing)| listing.list.as_str()),
+            &column(&listings, |(_, listing)| listing.rank.map(signed)),
+            &changes,
         ];
         // Two processes may lock the rows of their groups in different orders.
         let conflicts = [
@@ -223,7 +283,8 @@ impl GroupWriter for Writer {
             written => written.map(|_| Committed::Done).map_err(StoreError::unavailable),
         };
         // One that failed may have happened.
-        self.growth.note(group.iter().filter(|it| !it.entries.is_empty()).map(|it| &*it.id));
+        let grown = group.iter().filter(|it| !it.entries.is_empty() || !it.changes.is_empty());
+        self.growth.note(grown.map(|it| &*it.id));
         outcome
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bma_executor_rpc::events::MCP_SERVER_NAME;
 use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::time::{bounded, time_until, timestamp_in};
 use bma_executor_rpc::{Error, ErrorKind, Peer, Result};
@@ -60,6 +61,15 @@ impl Interaction {
     /// Shows the user which tool is meant, and with what input.
     pub fn with_tool(mut self, name: impl Into<String>, input: Map<String, Value>) -> Self {
         self.params = self.params.with_tool_name(name).with_tool_input(input);
+        self
+    }
+
+    /// So that an approval for the session does not cover another server's tool of the same name.
+    pub(super) fn with_mcp_server(mut self, name: Option<&str>) -> Self {
+        if let Some(name) = name {
+            // Only a member that the contract declares can be refused.
+            let _ = self.params.set_member(MCP_SERVER_NAME, name.into());
+        }
         self
     }
 

@@ -8,6 +8,7 @@ use bma_executor_rpc::events::NEVER_RAN;
 use bma_executor_rpc::ids::sha256_hex;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, check_params};
 use serde_json::{Map, Value};
+use tracing::{Instrument, Span};
 
 use super::custom_tool::CustomToolCall;
 use super::guard::{self, GuardedCall, Permit};
@@ -19,6 +20,7 @@ use crate::executor::Turn;
 use crate::executor::core::history::PastToolResult;
 use crate::executor::core::replay::RecordedCall;
 use crate::executor::core::turn_record::Repetition;
+use crate::executor::runtime::spans;
 use crate::protocol::types::{
     AgentEvent, AgentToolResultEvent, ContentBlock, EvaluatedPermissionType as Permission,
     InteractionOutcome, InteractionResponseParams, InteractionScope, JsonRpcErrorCode as Code,
@@ -40,6 +42,7 @@ pub struct ToolCall {
     is_repeatable: bool,
     /// If an interrupted run had made it.
     recorded: Option<RecordedCall>,
+    span: Span,
 }
 
 /// What the two kinds of event have to say of a call.
@@ -85,6 +88,7 @@ impl ToolCall {
             _ => false,
         });
         Self {
+            span: spans::of_tool_call(&tool.name, result.call_id()),
             result,
             tool,
             times_asked: AtomicU32::new(0),
@@ -202,6 +206,7 @@ impl ToolCall {
         let request = Interaction::permission(self.id())
             .with_id(approval_id(turn.session_id(), turn.turn_id(), &call_id))
             .with_tool(self.name(), self.input().clone())
+            .with_mcp_server(self.mcp_server_name())
             .with_scopes(vec![InteractionScope::Once, InteractionScope::Session]);
         let approval = Approval(adjust(request).ask(self.result.link()).await?);
         if approval.is_allowed() {
@@ -251,7 +256,7 @@ impl ToolCall {
             Clearance::Run(permit) => permit,
             Clearance::Skip(result) => return Ok(result),
         };
-        let event = match effect.await {
+        let event = match effect.instrument(self.span.clone()).await {
             Ok(content) => self.result.event().with_content(content).with_is_error(false),
             Err(error) => self.result.failure(error.to_string()),
         };

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bma_executor_rpc::end_cause::{self, EndCause};
 use bma_executor_rpc::events::failure_events;
 use bma_executor_rpc::json::to_raw;
 use serde::Serialize;
@@ -389,7 +390,8 @@ impl Outbox {
         let reason = format!("event_rejected: {reason:.500}");
         let code = AgentErrorCode::AgentError;
         let [error, idle] =
-            failure_events(code.as_str(), &reason, StopReasonType::RetriesExhausted);
+            failure_events(code.as_str(), &reason, StopReasonType::RetriesExhausted)
+                .map(|event| end_cause::mark(event, EndCause::Undeliverable));
         for (offset, suffix, event) in [(1, "ended", idle), (0, "rejected", error)] {
             let event = NewEvent::new(format!("{:.180}_{suffix}", head.id), &event);
             let event = Event::new(head.serial + offset, 0, head.turn_id.clone(), event);

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bma_executor_rpc::compaction::Identity;
+use bma_executor_rpc::end_cause::{self, EndCause};
 use bma_executor_rpc::events::failure_events;
 use bma_executor_rpc::ids::new_id;
 use serde_json::value::RawValue;
@@ -297,17 +298,21 @@ impl<A> Session<A> {
     }
 
     /// Ends this turn as failed, if its ending is owed.
-    pub(crate) fn pay_ending(&mut self, turn_id: &str, why: &str, budget: &mut Budget) {
+    pub(crate) fn pay_ending(
+        &mut self,
+        turn_id: &str,
+        cause: EndCause,
+        why: &str,
+        budget: &mut Budget,
+    ) {
         if let Some(turn) =
             self.turns.iter_mut().find(|turn| turn.owes_ending && *turn.id == *turn_id)
         {
             turn.owes_ending = false;
             let turn_id = turn.id.clone();
-            self.end_turn(
-                &turn_id,
-                &failure_events(AgentErrorCode::AgentError.as_str(), why, StopReasonType::EndTurn),
-                budget,
-            );
+            let events =
+                failure_events(AgentErrorCode::AgentError.as_str(), why, StopReasonType::EndTurn);
+            self.end_turn(&turn_id, &events.map(|event| end_cause::mark(event, cause)), budget);
         }
     }
 

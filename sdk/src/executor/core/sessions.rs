@@ -1,5 +1,6 @@
 //! All of an executor's sessions: which to list, which to evict, and how they come from the file.
 
+use bma_executor_rpc::end_cause::EndCause;
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -45,7 +46,12 @@ impl<A: Default> Sessions<A> {
         for id in self.oldest_first(|_| true) {
             let (session, budget) = self.get_mut(&id)?;
             for turn_id in session.turns_that_owe_an_ending() {
-                session.pay_ending(&turn_id, "the executor restarted in mid-turn", budget);
+                session.pay_ending(
+                    &turn_id,
+                    EndCause::ExecutorRestarted,
+                    "the executor restarted in mid-turn",
+                    budget,
+                );
             }
             session.recount(budget);
             self.release_memory(&id);

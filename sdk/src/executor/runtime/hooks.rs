@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::end_cause::{self, EndCause};
 use bma_executor_rpc::events::{failure_events, idle_event};
 use bma_executor_rpc::time::bounded;
 use bma_executor_rpc::{Error, ErrorExt, Result};
@@ -94,10 +95,8 @@ pub(crate) async fn run_work(
         stop(StopCause::LeaseExpired);
     }
     if matches!(turn.stop_cause(), Some(StopCause::LeaseExpired | StopCause::HandedOver)) {
-        return (
-            TurnOutcome::Canceled,
-            vec![idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled)],
-        );
+        let idle = idle_event(StopReasonType::EndTurn, TurnOutcome::Canceled);
+        return (TurnOutcome::Canceled, with_cause(vec![idle], turn));
     }
     let mut task = spawn(work);
     let deadline = deadline_ms.filter(|millis| *millis > 0).map(i64::unsigned_abs);
@@ -123,7 +122,7 @@ pub(crate) async fn run_work(
     let ended = |outcome: TurnOutcome| {
         (outcome.clone(), vec![idle_event(StopReasonType::EndTurn, outcome)])
     };
-    match (turn.stop_cause(), joined) {
+    let (outcome, events): (_, Vec<_>) = match (turn.stop_cause(), joined) {
         (Some(StopCause::Deadline), _) => {
             failed(DEADLINE_ERROR_TYPE, "the turn passed its deadline")
         }
@@ -141,5 +140,19 @@ pub(crate) async fn run_work(
         }
         (Some(StopCause::Returned), _) => failed(AgentErrorCode::AgentError.as_str(), PANICKED),
         _ => ended(TurnOutcome::Canceled),
-    }
+    };
+    (outcome, with_cause(events, turn))
+}
+
+fn with_cause(events: Vec<AgentEvent>, turn: &LiveTurn) -> Vec<AgentEvent> {
+    let cause = match turn.stop_cause() {
+        None | Some(StopCause::Returned) => return events,
+        Some(StopCause::Canceled) => EndCause::Canceled,
+        Some(StopCause::SessionClosed) => EndCause::SessionClosed,
+        Some(StopCause::Deadline) => EndCause::Deadline,
+        Some(StopCause::EventRejected | StopCause::NotRecorded) => EndCause::Undeliverable,
+        Some(StopCause::LeaseExpired) => EndCause::LeaseLost,
+        Some(StopCause::Shutdown | StopCause::HandedOver) => EndCause::Shutdown,
+    };
+    events.into_iter().map(|event| end_cause::mark(event, cause)).collect()
 }

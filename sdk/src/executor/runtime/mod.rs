@@ -14,6 +14,7 @@ mod recorded_turn;
 pub(super) mod recording;
 pub(super) mod references;
 pub(super) mod session_call;
+pub(crate) mod spans;
 pub(super) mod step_queue;
 pub(super) mod table;
 pub(super) mod turn_waits;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bma_executor_rpc::end_cause::EndCause;
 use bma_executor_rpc::events::{EVICTED, LEASE_EXPIRED};
 use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::json::decode;
@@ -12,7 +13,6 @@ use serde_json::value::RawValue;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::compaction;
 use super::emitting::push;
 use super::hooks::{Agent, EndedTurn, run_hook, run_work};
 use super::live_turn::{LiveTurn, StopCause, turn_over};
@@ -21,6 +21,7 @@ use super::recorded_turn::{self, Recorder};
 use super::session_call::SessionCall;
 use super::table::{Locked, Session, SessionTable, running_compaction, running_turn};
 use super::turn_waits::{FAREWELL_TIMEOUT, TurnWaits};
+use super::{compaction, spans};
 use crate::executor::connect::uplink::{Uplink, stopped};
 use crate::executor::core::admission::{self, Circumstances, Verdict, takes_no_input};
 use crate::executor::core::outbox::NewEvent;
@@ -134,7 +135,7 @@ impl Turns {
                 locked.sessions().add_if_new(id);
                 locked.change(id, |session, _| session.set_phase(Phase::Opening));
                 let turn = LiveTurn::new(id, &params.turn_id, self.uplink.clone());
-                let span = tracing::info_span!("turn", session_id = ?id, turn_id = ?params.turn_id);
+                let span = spans::of_turn(&params);
                 tokio::spawn(self.clone().serve(turn, params, reply).instrument(span));
             }
             SessionCall::Input(input, reply) => {
@@ -560,7 +561,12 @@ fn answer_again(locked: &mut Locked<'_>, id: &Arc<str>, call: SessionCall) {
             locked.change(id, |session, budget| {
                 reply
                     .send(decode(session.result_of(&params.turn_id).map_or("null", RawValue::get)));
-                session.pay_ending(&params.turn_id, "the turn's events were refused", budget);
+                session.pay_ending(
+                    &params.turn_id,
+                    EndCause::Undeliverable,
+                    "the turn's events were refused",
+                    budget,
+                );
             });
         }
         SessionCall::Input(_, reply) => reply.ok(&Ack::new(true)),

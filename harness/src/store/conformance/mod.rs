@@ -1,5 +1,7 @@
 //! The test that every store must pass.
 
+mod finding;
+
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +35,8 @@ pub async fn check_conformance(store: &impl Store) -> Result<(), StoreError> {
     open_sessions_are_listed(store).await?;
     active_states_are_listed(store).await?;
     logs_are_erased(store).await?;
+    finding::lists_follow_commits(store).await?;
+    finding::the_feed_has_each_change_once(store).await?;
     letters_are_relayed(store).await?;
     one_of_a_race_wins(store).await
 }
