@@ -1,7 +1,8 @@
 //! Who did what, why a turn ended, and the approvals that last.
 
+use bma_executor_sdk::executor::{Client, Interaction};
 use bma_executor_sdk::harness::{EndCause, Entry, Record, UserMessage};
-use bma_executor_sdk::protocol::types::InteractionScope;
+use bma_executor_sdk::protocol::types::{InteractionQuestion, InteractionScope};
 use bma_executor_sdk::{ErrorKind, Result};
 use bma_tests::{Network, agent, capability, log_of};
 use tokio::time::sleep;
@@ -9,7 +10,6 @@ use tokio::time::sleep;
 use crate::sdk::desk::{allow_first, clerk, join, later};
 use crate::sdk::fleet::two_harnesses;
 use crate::sdk::seconds;
-use bma_executor_sdk::executor::Client;
 
 #[tokio::test(start_paused = true)]
 async fn the_log_names_who_sent_answered_withdrew_and_cancelled() -> Result<()> {
@@ -103,5 +103,24 @@ async fn an_approval_for_the_session_answers_through_a_move_until_it_is_revoked_
         Vec::from_iter(log_of(&on_b).await.into_iter().filter_map(asked)),
         ["asked bash", "allowed bash", "asked edit", "allowed bash", "asked edit", "asked bash"]
     );
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_expiry_is_logged_before_what_the_agent_does_about_it() -> Result<()> {
+    let impatient = agent(|turn| async move {
+        let question = Interaction::question(InteractionQuestion::new("Well?"));
+        turn.request_interaction(question.expires_in(seconds(5))).await?;
+        turn.say("Never mind.").await?;
+        Ok(())
+    });
+    let (_, harness, _) = two_harnesses();
+    tokio::spawn(Client::over(harness.pair("a")).serve_agent(impatient, capability()).run());
+    let session = harness.wait_for("a").await?.session("s");
+    session.send("go").await?;
+    sleep(seconds(10)).await;
+    let log = log_of(&session).await;
+    let asked = log.iter().position(|it| matches!(it.record, Record::Interaction(_)));
+    assert!(matches!(log[asked.unwrap() + 1].record, Record::InteractionCanceled(_)));
     Ok(())
 }

@@ -7,7 +7,7 @@ use bma_executor_rpc::ids::new_id;
 use bma_executor_rpc::time::{bounded, time_until, timestamp_in};
 use bma_executor_rpc::{Error, ErrorKind, Peer, Result};
 use serde_json::{Map, Value};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::link::TurnLink;
 #[cfg(doc)]
@@ -18,6 +18,9 @@ use crate::protocol::types::{
     InteractionCancelReason, InteractionKind, InteractionOutcome, InteractionQuestion,
     InteractionRequestParams, InteractionResponseParams, InteractionScope,
 };
+
+/// Short, since a harness that does not answer must not keep an expired wait from ending.
+const WITHDRAWAL_HEAD_START: Duration = Duration::from_secs(1);
 
 /// Something to ask the user, through [`Turn::request_interaction`].
 #[derive(Clone, Debug)]
@@ -110,6 +113,11 @@ impl Interaction {
             }
             Err(error) = send(link, &params) => return Err(error),
         };
+        if answer.is_ok()
+            && let Ok(Some(withdrawal)) = link.waits(|waits| waits.take_withdrawal(id))
+        {
+            let _ = timeout(WITHDRAWAL_HEAD_START, withdrawal).await;
+        }
         turn.check_lease()?;
         answer.map_err(|_| turn.over())
     }

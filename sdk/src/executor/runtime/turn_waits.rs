@@ -53,6 +53,8 @@ struct Interaction {
     waiter: Option<oneshot::Sender<InteractionResponseParams>>,
     /// Only what the harness may have seen needs withdrawing.
     was_sent: bool,
+    /// Closes once the harness has been told of its withdrawal.
+    withdrawal: Option<oneshot::Receiver<()>>,
 }
 
 impl TurnWaits {
@@ -82,8 +84,10 @@ impl TurnWaits {
                 Step::Asked(request) => {
                     let (waiter, answer) = oneshot::channel();
                     let id = &request.interaction_id;
-                    self.interactions
-                        .insert(id.clone(), Interaction { waiter: Some(waiter), was_sent: true });
+                    self.interactions.insert(
+                        id.clone(),
+                        Interaction { waiter: Some(waiter), was_sent: true, withdrawal: None },
+                    );
                     self.restored.answers.insert(id.clone(), answer);
                 }
                 Step::Answered(answer) => {
@@ -240,7 +244,10 @@ impl TurnWaits {
             return Err(Error::new(ErrorKind::Invalid, "the turn has used that interaction id"));
         }
         let (waiter, answer) = oneshot::channel();
-        self.interactions.insert(id.into(), Interaction { waiter: Some(waiter), was_sent: false });
+        self.interactions.insert(
+            id.into(),
+            Interaction { waiter: Some(waiter), was_sent: false, withdrawal: None },
+        );
         Ok(answer)
     }
 
@@ -279,7 +286,11 @@ impl TurnWaits {
         if interaction.was_sent {
             let params = InteractionCancelParams::new(id, reason, &**self.turn.session_id());
             let turn = self.turn.clone();
+            let (on_its_way, withdrawal) = oneshot::channel();
+            interaction.withdrawal = Some(withdrawal);
             spawn_if_running(async move {
+                let _on_its_way = on_its_way;
+
                 // Or a resumed run would wait for a card that is gone.
                 if turn.flush_record().await.is_err() && turn.is_handed_over() {
                     return;
@@ -291,6 +302,12 @@ impl TurnWaits {
             });
         }
         Some(waiter)
+    }
+
+    /// What to wait for, so that the log has the withdrawal ahead of the events that follow from it.
+    pub(crate) fn take_withdrawal(&mut self, id: &str) -> Option<oneshot::Receiver<()>> {
+        self.turn.uplink().peer()?;
+        self.interactions.get_mut(id)?.withdrawal.take()
     }
 
     pub(crate) fn answer_interaction(
