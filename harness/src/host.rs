@@ -35,6 +35,7 @@ use crate::log::feed::{self, Feed};
 use crate::platform::QueueSupplier;
 use crate::session::filter::SessionFilter;
 use crate::session::starter::keep_starting;
+use crate::session::upload::Upload;
 
 /// Hosts executors, and keeps one ordered log per session. Clones share it. Dropping it does not
 /// stop what it serves; [`shutdown`](Self::shutdown) does.
@@ -150,6 +151,17 @@ impl Harness {
     /// Repeat it after a drop, an error or a crash. A session has its labels until it is gone.
     pub async fn delete_sessions(&self, filter: &SessionFilter) -> Result<u64> {
         catalog::delete_all(self.server.members(), filter).await
+    }
+
+    /// A place for a file that belongs to no session yet. The same `key`, such as a request's idempotency key, gives the
+    /// same place.
+    pub fn new_upload(&self, key: Option<&str>) -> Upload {
+        Upload::new(self.server.members().logs().storage(), key)
+    }
+
+    /// The upload with this [id](Upload::id), whether or not it is stored.
+    pub fn upload(&self, id: &str) -> Upload {
+        Upload::named(self.server.members().logs().storage(), id)
     }
 
     /// The changes of all sessions after a cursor, as they happen. The cursor is that of the last

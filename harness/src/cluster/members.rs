@@ -8,6 +8,7 @@ use bma_executor_rpc::Result;
 use bma_executor_rpc::sync::{Counter, lock, until};
 use tokio::sync::Notify;
 
+#[cfg(feature = "tools")]
 use super::assignments::Assignments;
 use super::connection::Connection;
 use super::fleet::Fleet;
@@ -18,7 +19,6 @@ use super::presence::Presence;
 use super::supply::Supplier;
 use crate::log::feed;
 use crate::log::logs::Logs;
-#[cfg(feature = "tools")]
 use crate::log::timing::Timer;
 use crate::tasks::stopped;
 

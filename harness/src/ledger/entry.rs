@@ -2,6 +2,7 @@
 
 use super::audit::{ACTOR, CancelRequest, Revocation, text_of};
 use super::ending::Ending;
+use super::notes::Note;
 use super::queue_records::{DroppedMessage, QueuedMessage};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -88,6 +89,8 @@ pub enum Record {
     AllowedBySession(Arc<InteractionRequestParams>),
     /// A tool is asked for again from now on.
     ApprovalRevoked(Arc<Revocation>),
+    /// The application's own.
+    Note(Arc<Note>),
     /// The JSON of an entry that this release cannot read.
     #[non_exhaustive]
     Unreadable {
@@ -104,6 +107,9 @@ pub struct StartedTurn {
     pub turn_id: String,
     /// Who runs it.
     pub executor_id: String,
+    /// Whether its opening input came out of the queue, and so is in an earlier [`Record::Queued`] too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_queued: bool,
 }
 
 /// The tokens of one turn.
@@ -165,6 +171,7 @@ enum Member {
     CancelRequested,
     AllowedBySession,
     ApprovalRevoked,
+    Note,
     /// In microseconds since 1970.
     At,
     #[serde(other)]
@@ -224,6 +231,7 @@ impl<'a> Parts<'a> {
             Member::CancelRequested => self.read().map(Record::CancelRequested),
             Member::AllowedBySession => self.read().map(Record::AllowedBySession),
             Member::ApprovalRevoked => self.read().map(Record::ApprovalRevoked),
+            Member::Note => self.read().map(Record::Note),
             Member::At | Member::Unknown => None,
         }
     }
@@ -244,6 +252,15 @@ impl Entry {
     pub fn event(&self) -> Option<&AgentEvent> {
         match &self.record {
             Record::Event(stored) => Some(&stored.event),
+            _ => None,
+        }
+    }
+
+    /// The note, if this is a [`Record::Note`].
+    #[must_use]
+    pub fn note(&self) -> Option<&Note> {
+        match &self.record {
+            Record::Note(note) => Some(note),
             _ => None,
         }
     }
@@ -417,6 +434,7 @@ impl Record {
             Self::CancelRequested(body) => write(Member::CancelRequested, body, received, at),
             Self::AllowedBySession(body) => write(Member::AllowedBySession, body, received, at),
             Self::ApprovalRevoked(body) => write(Member::ApprovalRevoked, body, received, at),
+            Self::Note(body) => write(Member::Note, body, received, at),
             Self::Unreadable { json } => json.clone(),
         }
     }

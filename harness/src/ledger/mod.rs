@@ -35,3 +35,5 @@ pub(super) mod queue;
 pub(super) mod queue_records;
 #[cfg(test)]
 mod tests;
+
+pub(crate) mod notes;

@@ -138,7 +138,7 @@ pub(crate) fn after_offer(
                 owner.note_accepted_turn();
             }
             let executor_id = offer.to.executor_id.to_string();
-            let resumed = StartedTurn { turn_id: turn_id.clone(), executor_id };
+            let resumed = StartedTurn { turn_id: turn_id.clone(), executor_id, was_queued: false };
             draft.append(Record::TurnResumed(resumed.into()), None);
             true
         }

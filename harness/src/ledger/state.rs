@@ -513,8 +513,11 @@ impl Ledger {
             return false;
         }
         self.turns.mark_running(turn_id);
-        let started =
-            StartedTurn { turn_id: turn_id.to_owned(), executor_id: owner.id().to_string() };
+        let started = StartedTurn {
+            turn_id: turn_id.to_owned(),
+            executor_id: owner.id().to_string(),
+            was_queued: self.queue.has(&held.input().input_id),
+        };
         draft.append(Record::TurnStarted(started.into()), Some(key));
         let input = draft.whole_input(&held);
         draft.append(Record::Input(input), Some(input_key(&held.input().input_id)));

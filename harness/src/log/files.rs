@@ -31,6 +31,15 @@ pub(crate) struct Description {
     pub(crate) name: String,
     pub(crate) media_type: String,
     pub(crate) size: u64,
+    /// When it was complete, in microseconds since 1970.
+    #[serde(default)]
+    pub(crate) stored_at: u64,
+}
+
+impl Description {
+    pub(crate) fn new(name: String, media_type: String, size: u64) -> Self {
+        Self { name, media_type, size, stored_at: 0 }
+    }
 }
 
 #[derive(Clone)]
@@ -48,6 +57,11 @@ impl Files {
     pub(crate) fn new(storage: &Storage, session_id: &str, created_at: Option<u64>) -> Self {
         let owner = format!("{}:{session_id}", created_at.unwrap_or(0));
         Self { storage: storage.clone(), owner: owner.into() }
+    }
+
+    /// The files of a session have a number in the place of this word.
+    pub(crate) fn of_upload(storage: &Storage, file_id: &str) -> Self {
+        Self { storage: storage.clone(), owner: format!("upload:{file_id}").into() }
     }
 
     fn list_id(&self) -> String {

@@ -1,13 +1,18 @@
 //! Stores the files that an application attaches to its messages.
 
+use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bma_executor_protocol::types::{AgentInputBlock, AgentInputBlockType};
 use bma_executor_rpc::files::STORED_FILE_PREFIX;
 use bma_executor_rpc::ids::{new_id, require_ids, sha256_hex};
 use bma_executor_rpc::json::to_json;
+use bma_executor_rpc::time::micros_now;
 use bma_executor_rpc::{Error, ErrorExt, ErrorKind, Result, debug_as};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio_util::io::StreamReader;
 
 use crate::cluster::members::Members;
 use crate::log::files::{CHUNK_BYTES, Description, Files};
@@ -27,7 +32,7 @@ impl Attachment {
         let digest = sha256_hex(to_json(&[&name, &media_type, &sha256_hex(&bytes)]).as_bytes());
         Self {
             id: format!("{STORED_FILE_PREFIX}{digest:.32}"),
-            description: Description { name, media_type, size: bytes.len() as u64 },
+            description: Description::new(name, media_type, bytes.len() as u64),
             bytes,
         }
     }
@@ -59,8 +64,30 @@ pub(super) async fn upload(
     content: impl AsyncRead + Unpin,
 ) -> Result<AgentInputBlock> {
     let file_id = new_id(STORED_FILE_PREFIX.trim_end_matches('_'));
-    let so_far = Description { name: name.to_owned(), media_type: media_type.to_owned(), size: 0 };
+    let so_far = Description::new(name.to_owned(), media_type.to_owned(), 0);
     Ok(block_of(&file_id, &write(members, session_id, &file_id, so_far, content).await?))
+}
+
+/// Gives the session a copy of a file, a chunk at a time.
+pub(super) async fn copy(
+    members: &Members,
+    session_id: &str,
+    source: &Files,
+    file_id: &str,
+) -> Result<AgentInputBlock> {
+    let missing = || Error::new(ErrorKind::Invalid, "the upload is not stored");
+    let description = source.describe(file_id).await?.ok_or_else(missing)?;
+    let positions = stream::iter(0..description.size.div_ceil(CHUNK_BYTES as u64));
+    let chunks = positions.then(|position| source.chunk(file_id, position));
+    let content = StreamReader::new(chunks.map_ok(io::Cursor::new).map_err(io::Error::other));
+    Ok(block_of(file_id, &write(members, session_id, file_id, description, pin!(content)).await?))
+}
+
+pub(super) fn check_labels(file: &Description) -> Result<()> {
+    let fit =
+        [&file.name, &file.media_type].iter().all(|it| (1..=MAX_LABEL_BYTES).contains(&it.len()));
+    let rule = "a file's name and its media type have 1 to 255 bytes each";
+    fit.then_some(()).ok_or_else(|| Error::new(ErrorKind::Invalid, rule))
 }
 
 /// `known` has the size as far as it is known ahead.
@@ -72,11 +99,7 @@ async fn write(
     content: impl AsyncRead + Unpin,
 ) -> Result<Description> {
     require_ids([session_id])?;
-    if ![&known.name, &known.media_type].iter().all(|it| (1..=MAX_LABEL_BYTES).contains(&it.len()))
-    {
-        let rule = "a file's name and its media type have 1 to 255 bytes each";
-        return Err(Error::new(ErrorKind::Invalid, rule));
-    }
+    check_labels(&known)?;
     let log = members.logs().open(session_id);
     let created_at =
         async || Ok::<_, Error>(log.stored().await?.map(|(_, it)| it.times().created_at()));
@@ -102,7 +125,7 @@ async fn write(
     written
 }
 
-async fn write_chunks(
+pub(super) async fn write_chunks(
     files: &Files,
     file_id: &str,
     known: Description,
@@ -114,7 +137,10 @@ async fn write_chunks(
     for position in 0.. {
         chunk.clear();
         let read = (&mut content).take(CHUNK_BYTES as u64).read_to_end(&mut chunk).await;
-        read.map_err(|error| Error::caused(ErrorKind::Invalid, "the file cannot be read", error))?;
+        // The source of a copy is the store, and its error keeps its kind.
+        let unreadable =
+            |error| Error::caused(ErrorKind::Invalid, "the file cannot be read", error);
+        read.map_err(|error| error.downcast::<Error>().unwrap_or_else(unreadable))?;
         if chunk.is_empty() {
             break;
         }
@@ -124,6 +150,6 @@ async fn write_chunks(
         }
         files.add_chunk(file_id, position, &chunk).await?;
     }
-    let whole = Description { size, ..known };
+    let whole = Description { size, stored_at: micros_now(), ..known };
     files.complete(file_id, &whole).await.map(|()| whole)
 }

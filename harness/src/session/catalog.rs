@@ -1,6 +1,5 @@
 //! All the sessions of a store: found in pages, and deleted by age or label.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -11,11 +10,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::filter::{SessionFilter, SessionOrder};
+use super::info::SessionInfo;
 use super::{absent_agent, removal};
 use crate::cluster::members::Members;
-use crate::ledger::entry::as_timestamp;
 use crate::ledger::listings::List;
-use crate::ledger::state::{Ledger, SessionState};
+use crate::ledger::state::Ledger;
 use crate::log::records::DELETED_AT;
 use crate::log::storage::SESSION_PREFIX;
 use crate::store::{Listed, Stretch};
@@ -25,38 +24,6 @@ const MAX_PAGE: usize = 1000;
 /// How many are read at a time, where a call goes through many.
 const STRETCH: usize = 256;
 const DELETED_AT_A_TIME: usize = 8;
-
-/// A session in a list. As JSON, its times are RFC 3339.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct SessionInfo {
-    /// Its id.
-    pub id: String,
-    /// The executor that was last sent a turn for it, or `None` if there is none or its state cannot be
-    /// read.
-    pub owner: Option<String>,
-    /// When it was first given a message, a label or a file, unless that was in a store of format 1.
-    #[serde(serialize_with = "as_timestamp")]
-    pub created_at: Option<SystemTime>,
-    /// When its log last grew, or its labels changed. Within a turn this moves once a second. For a
-    /// session that has not been used since its store had format 1, it is when the store was migrated.
-    #[serde(serialize_with = "as_timestamp")]
-    pub active_at: SystemTime,
-    /// What it is doing.
-    pub state: SessionState,
-    /// Its labels.
-    pub labels: BTreeMap<String, String>,
-    /// How many messages are in its queue.
-    pub queued_messages: usize,
-    /// Whether a turn is open.
-    pub has_open_turn: bool,
-    /// Whether that turn has lost its agent, and goes on once an executor takes it up. As JSON it is left
-    /// out unless true.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub waits_for_executor: bool,
-    /// The length of its log.
-    pub next_position: u64,
-}
 
 /// Some sessions of a list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -179,7 +146,8 @@ fn matching(
         Err(_) => return None,
     };
     let active_at = if is_of_all { listed.active_at } else { ledger.times().active_at() };
-    filter.admits(&ledger).then(|| describe(members, id, &ledger, active_at))
+    let session = filter.admits(&ledger).then(|| describe(members, id, &ledger, active_at));
+    session.filter(|session| filter.meets_conditions(session))
 }
 
 /// Goes through a whole list, from its lowest rank up.

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use bma_executor_rpc::debug_as;
 use bma_executor_rpc::time::micros;
 
+use super::info::SessionInfo;
 use crate::ledger::listings::List;
 use crate::ledger::state::{Ledger, SessionState};
 
 /// The sessions that meet all of some conditions, for
 /// [`Harness::find_sessions`](crate::Harness::find_sessions).
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct SessionFilter {
     labels: BTreeSet<(String, String)>,
@@ -19,7 +22,12 @@ pub struct SessionFilter {
     order: SessionOrder,
     /// In microseconds since 1970, both ends included.
     created: Option<(u64, u64)>,
+    conditions: Vec<Condition>,
 }
+
+type Condition = Arc<dyn Fn(&SessionInfo) -> bool + Send + Sync>;
+
+debug_as!(SessionFilter, |it| labels: it.labels, state: it.state, order: it.order, created: it.created);
 
 /// The order of a list of sessions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +78,20 @@ impl SessionFilter {
     /// Sets the order.
     pub fn order(self, order: SessionOrder) -> Self {
         Self { order, ..self }
+    }
+
+    /// Only sessions that meet a condition of your own. No index helps with it, so a page costs as much as all the
+    /// sessions that it passes over.
+    pub fn such_that(
+        mut self,
+        holds: impl Fn(&SessionInfo) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.conditions.push(Arc::new(holds));
+        self
+    }
+
+    pub(super) fn meets_conditions(&self, session: &SessionInfo) -> bool {
+        self.conditions.iter().all(|holds| holds(session))
     }
 
     pub(super) fn has_label(&self) -> bool {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-#[cfg(doc)]
-use crate::Executor;
 use bma_executor_protocol::methods::{self as m};
 use bma_executor_protocol::types::{
     AgentCustomToolResultParams, AgentCustomToolUseEvent, AgentEvent, AgentInputBlock,
@@ -19,12 +17,15 @@ use serde::{Serialize, Serializer};
 use tokio::io::AsyncRead;
 use tracing::Instrument;
 
-use super::catalog::SessionInfo;
 use super::compacting::{self, CompactOptions};
 use super::destination::{Destination, owner_in};
+use super::info::SessionInfo;
 use super::message::{Sent, UserMessage};
 use super::sending::Manner;
-use super::{absent_agent, attachments, catalog, queueing, removal};
+use super::upload::Upload;
+use super::{absent_agent, attachments, catalog, notes, queueing, removal};
+#[cfg(doc)]
+use crate::Executor;
 use crate::cluster::members::Members;
 use crate::cluster::messages::{CallMode, Topic};
 use crate::cluster::remote::require_fresh;
@@ -34,6 +35,7 @@ use crate::ledger::audit::ACTOR;
 use crate::ledger::calls;
 use crate::ledger::entry::{Entry, Record};
 use crate::ledger::labels::LabelChanges;
+use crate::ledger::notes::Note;
 use crate::ledger::queue_records::{DropCause, QueuedMessage};
 use crate::ledger::state::Ledger;
 use crate::log::subscription::Subscription;
@@ -246,6 +248,33 @@ impl Session {
         content: impl AsyncRead + Unpin,
     ) -> Result<AgentInputBlock> {
         attachments::upload(&self.members, &self.id, name, media_type, content).await
+    }
+
+    /// Gives the session a copy of an upload, as [`Self::upload`] would, and the block that refers to it. A repeat
+    /// copies nothing twice. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the upload is not stored, and those of [`Self::upload`].
+    pub async fn attach(&self, upload: &Upload) -> Result<AgentInputBlock> {
+        attachments::copy(&self.members, &self.id, upload.files(), upload.id()).await
+    }
+
+    /// Adds a [`Note`] to the log, unless one with this key is there. Either way it gives the entry that has the key.
+    /// It makes the session if there is none. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] unless the key has 1 to 512 bytes and `data` can be JSON. [`ErrorKind::TooLarge`] if that is over
+    /// 1 MiB or 100 levels deep. [`ErrorKind::Storage`].
+    pub async fn note(&self, key: &str, data: &(impl Serialize + Sync)) -> Result<Entry> {
+        notes::add(self.members.logs(), &self.id, Note::new(key, data)?).await
+    }
+
+    /// The entry of the [`Note`] with this key. Cancel safe.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`].
+    pub async fn find_note(&self, key: &str) -> Result<Option<Entry>> {
+        notes::find(self.members.logs(), &self.id, key).await
     }
 
     /// Has the agent replace the conversation so far by a summary, and gives its receipt. The log keeps
@@ -496,6 +525,17 @@ impl Session {
     /// The session is then whole, though perhaps closed, or gone. The harness erases what is left.
     pub async fn delete(&self) -> Result<bool> {
         removal::delete(&self.members, &self.id, None, self.actor_id()?).await
+    }
+
+    /// As [`Self::delete`], but first ends a turn that is open, also if its executor is away.
+    ///
+    /// # Errors
+    /// As [`Self::delete`]. The conflict comes only if turns keep starting.
+    ///
+    /// # Cancel safety
+    /// As [`Self::delete`].
+    pub async fn end_and_delete(&self) -> Result<bool> {
+        removal::end_and_delete(&self.members, &self.id, |_| true).await
     }
 }
 

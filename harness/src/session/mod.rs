@@ -12,3 +12,8 @@ mod queueing;
 mod removal;
 mod sending;
 pub(super) mod starter;
+
+mod notes;
+pub(crate) mod upload;
+
+pub(crate) mod info;

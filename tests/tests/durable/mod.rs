@@ -13,7 +13,6 @@ mod postgres_tls;
 mod process;
 mod product;
 mod resume;
-mod server;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
