@@ -11,6 +11,8 @@ mod options;
 mod posting;
 mod secrets;
 mod story;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::error::Error;

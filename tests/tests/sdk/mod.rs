@@ -20,6 +20,7 @@ mod layers;
 mod lease_of_the_executor;
 mod leases;
 mod links;
+mod notes;
 mod pool;
 mod queue;
 mod restarts;
