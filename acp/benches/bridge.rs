@@ -21,6 +21,8 @@ async fn measure() -> Result<(), Box<dyn Error>> {
         .env_clear()
         .env("BMA_WS_URL", harness.listen("127.0.0.1:0").await?)
         .env("BMA_WS_TOKEN", "token");
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    bridge.env("XDG_STATE_HOME", folder.path());
     bridge.args(["--log-level", "warn", "--"]).arg(std::env::current_exe()?).arg(AS_AGENT);
     let bridge = bridge.kill_on_drop(true).spawn()?;
     let session = harness.wait_for("e").await?.session("s");

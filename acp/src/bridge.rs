@@ -8,26 +8,44 @@ use std::time::Duration;
 use agent_client_protocol::v1::schema::{InitializeResponse, SessionId};
 use bma_executor_sdk::executor::{AgentError, AgentHandler, ClientHandle, OpenedTurn, Turn};
 use bma_executor_sdk::protocol::types::{
-    AgentCapability, AgentErrorCode, AgentHarnessCapability, AgentInputBlock, AgentInputBlockType,
-    AgentModel, AgentTurnConfig, InteractionKind, JsonRpcErrorCode as Code, TurnStartParams,
+    AgentCapability, AgentErrorCode, AgentHarnessCapability, AgentModel, AgentTurnConfig,
+    InteractionKind, JsonRpcErrorCode as Code, TurnStartParams,
 };
 use tokio::time::timeout;
 
-use crate::agent::{Agent, Launcher, failure};
-
-use crate::conversation::Conversation;
-use crate::inbox::lock;
+use crate::agent::{Agent, failure};
+use crate::conversation::{self, Conversation, Setup};
+use crate::launcher::Launcher;
+use crate::link::lock;
 use crate::owners::Owners;
-use crate::prompt;
 use crate::settings::{Setting, Settings};
+use crate::state::{Shelf, State};
+use crate::text::printable;
+use crate::toolbox::{Toolbox, Tools};
+use crate::{input, prompt};
 
 /// Below the 30 s that a hook and a harness's request have.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// Not `turn_resume`: we cannot know what an agent's tool has done. Nor `brain_tools`: we cannot keep
+/// an agent from using its own.
+const CARRIED: [&str; 7] = [
+    "custom_tools",
+    "file_inputs",
+    "history_rebuild",
+    "host_tools",
+    "input_skills",
+    "mcp_tools",
+    "platform_tools",
+];
+/// The reason with which a harness closes a session that it deletes.
+const DELETED: &str = "deleted";
 
 pub(crate) struct Bridge {
     launcher: Arc<Launcher>,
     client: ClientHandle,
     dir: PathBuf,
+    state: State,
     allowed_modes: Vec<String>,
     /// Known from the first session that the agent makes.
     default_mode: OnceLock<Option<String>>,
@@ -63,34 +81,10 @@ pub(crate) fn capability(hello: &InitializeResponse) -> AgentCapability {
         .with_interaction_kinds(vec![InteractionKind::Permission])
         .with_harnesses(vec![wrapped]);
     // By wire name, so that it builds on revision 1.25.0 too.
-    let _ = capability.set_member("history_rebuild", true.into());
+    for name in CARRIED {
+        let _ = capability.set_member(name, true.into());
+    }
     capability
-}
-
-fn texts_of(input: &[AgentInputBlock]) -> Result<Vec<String>, AgentError> {
-    let text = |block: &AgentInputBlock| match block.type_ {
-        AgentInputBlockType::Text => Ok(block.text.clone().unwrap_or_default()),
-        _ => Err(AgentError::protocol(
-            Code::INVALID_PARAMS,
-            format!("only text reaches the agent, and no {}", block.type_),
-        )),
-    };
-    input.iter().map(text).collect()
-}
-
-fn refuse_supplied(config: &AgentTurnConfig) -> Result<(), AgentError> {
-    let is_given = |name: &&str| {
-        config.member(name).is_some_and(|it| it.as_array().is_some_and(|all| !all.is_empty()))
-    };
-    let given = ["custom_tools", "host_tools", "mcp_tools", "platform_tools", "input_skills"]
-        .into_iter()
-        .find(is_given);
-    given.map_or(Ok(()), |name| {
-        Err(AgentError::protocol(
-            Code::CAPABILITY_UNAVAILABLE,
-            format!("an ACP agent takes no {name}"),
-        ))
-    })
 }
 
 impl Bridge {
@@ -98,12 +92,14 @@ impl Bridge {
         launcher: Arc<Launcher>,
         client: ClientHandle,
         dir: PathBuf,
+        state: State,
         allowed_modes: Vec<String>,
     ) -> Self {
         Self {
             launcher,
             client,
             dir,
+            state,
             allowed_modes,
             default_mode: Default::default(),
             conversations: Default::default(),
@@ -157,9 +153,22 @@ impl Bridge {
         barred.map_or(Ok(()), |mode| Err(AgentError::protocol(Code::INVALID_PARAMS, why(mode))))
     }
 
+    async fn delete(&self, ids: Vec<SessionId>) {
+        for id in ids {
+            let deleted = async { conversation::delete(&*self.launcher.agent().await?, id).await };
+            if let Err(error) = deleted.await {
+                tracing::warn!(
+                    "a deleted session may stay in the agent's files: {}",
+                    printable(&error.to_string())
+                );
+            }
+        }
+    }
+
     /// The outer error is the agent's failure, and the inner one a refusal.
     async fn open(
         &self,
+        session_id: &str,
         agent: Arc<Agent>,
         slot: &mut Option<Conversation>,
         sent_ref: Option<SessionId>,
@@ -179,21 +188,33 @@ impl Bridge {
             !held.is_blank() && sent_ref.as_ref().is_some_and(|sent| sent != held.id())
         };
         if let Some(stale) = slot.take_if(is_stale) {
-            tokio::spawn(stale.close());
+            tokio::spawn(async move { stale.close().await });
         }
+        let held = slot.as_ref().and_then(Conversation::toolbox).cloned();
+        let toolbox = match Tools::of(&config) {
+            Some(tools) if !held.as_ref().is_some_and(|held| held.offers(&tools)) => {
+                Some(Toolbox::open(session_id, tools)?.into())
+            }
+            _ => held,
+        };
         let conversation = match slot {
-            Some(conversation) => conversation.move_to(agent).await.map(|()| conversation)?,
+            Some(conversation) => {
+                conversation.move_to(agent, toolbox).await.map(|()| conversation)?
+            }
             None => {
                 let mut wishes = AgentTurnConfig::new();
                 wishes.system.clone_from(&config.system);
-                let mut opened = Conversation::open(agent, sent_ref, cwd, wishes).await?;
+                let blank = self.state.shelf(session_id).conversations().blank;
+                let earlier = sent_ref.filter(|sent| Some(sent) != blank.as_ref());
+                let opened =
+                    Conversation::open(agent, earlier, Setup { cwd, wishes, toolbox }).await?;
                 if opened.is_blank() {
-                    self.declare(opened.settings());
+                    self.declare(&opened.settings());
                 }
                 slot.insert(opened)
             }
         };
-        if let Err(refusal) = self.check_mode(&config, conversation.settings()) {
+        if let Err(refusal) = self.check_mode(&config, &conversation.settings()) {
             return Ok(Err(refusal));
         }
         let opened = OpenedTurn::new()
@@ -207,7 +228,7 @@ impl AgentHandler for Bridge {
     async fn open_turn(&self, params: &TurnStartParams) -> Result<OpenedTurn, AgentError> {
         let session_id = &params.session_id;
         let config = params.config.as_deref().cloned().unwrap_or_default();
-        texts_of(&params.input).and(refuse_supplied(&config))?;
+        input::check(&params.input)?;
 
         let cwd = self.cwd_for(&config)?;
         let sent_ref =
@@ -220,7 +241,7 @@ impl AgentHandler for Bridge {
         let mut slot = slot.lock().await;
         let opening = async {
             let agent = running.insert(self.launcher.agent().await?).clone();
-            self.open(agent, &mut slot, sent_ref.clone(), cwd, config).await
+            self.open(session_id, agent, &mut slot, sent_ref.clone(), cwd, config).await
         };
         let opened = timeout(OPEN_TIMEOUT, opening).await.unwrap_or_else(|_| {
             if let Some(agent) = running {
@@ -234,11 +255,14 @@ impl AgentHandler for Bridge {
         // The sdk never closes a session whose turns were all refused.
         if matches!(opened, Ok(Err(_))) && slot.as_ref().is_none_or(Conversation::is_blank) {
             if let Some(unused) = slot.take() {
-                tokio::spawn(unused.close());
+                tokio::spawn(async move { unused.close().await });
             }
             lock(&self.conversations).remove(session_id);
         }
         lock(&self.owners).claim(session_id, slot.as_ref().map(Conversation::id))?;
+        if let Some(conversation) = &*slot {
+            self.state.shelf(session_id).record(conversation.id(), conversation.is_blank());
+        }
         match opened {
             Ok(opened) => Ok(opened?.with_state(Opening(Ok(())))),
             Err(error) => {
@@ -258,25 +282,66 @@ impl AgentHandler for Bridge {
         let slot = self.slot(turn.session_id());
         let mut slot = slot.lock().await;
         let conversation = slot.as_mut().ok_or("the session was not opened")?;
-        let mut input = Some(turn.params().input.clone());
-        while let Some(blocks) = input.filter(|_| turn.stop_cause().is_none()) {
-            let texts = texts_of(&blocks)?;
-            let texts = [conversation.take_preface(&turn).await?, texts].concat();
-            prompt::run(conversation, &turn, texts).await?;
-            if turn.stop_cause().is_some() {
-                break;
-            }
-            input = turn.inputs().next_or_close().map(|next| next.input);
+        let toolbox = conversation.toolbox().cloned();
+        if let Some(toolbox) = &toolbox {
+            toolbox.serve_for(Some(turn.clone()));
         }
-        Ok(())
+        let outcome = converse(conversation, &turn, &self.state.shelf(turn.session_id())).await;
+        if let Some(toolbox) = &toolbox {
+            toolbox.serve_for(None);
+        }
+        outcome
     }
 
-    async fn close_session(&self, session_id: &str, _: &str) -> Result<(), AgentError> {
+    async fn close_session(&self, session_id: &str, reason: &str) -> Result<(), AgentError> {
         let slot = lock(&self.conversations).remove(session_id);
         let conversation = slot.unwrap_or_default().lock().await.take();
-        if let Some(conversation) = conversation {
-            let _ = timeout(OPEN_TIMEOUT, conversation.close()).await;
-        }
-        lock(&self.owners).claim(session_id, None)
+        let shelf = self.state.shelf(session_id);
+        let closing = async {
+            if let Some(conversation) = conversation {
+                conversation.close().await;
+            }
+            if reason == DELETED {
+                self.delete(shelf.conversations().ids).await;
+            }
+        };
+        let _ = timeout(OPEN_TIMEOUT, closing).await;
+        lock(&self.owners).claim(session_id, None)?;
+        Ok(if reason == DELETED { shelf.remove_all() } else { shelf.remove_files() }?)
     }
+}
+
+/// Prompts with the turn's input, and then with each that has come meanwhile.
+async fn converse(
+    conversation: &mut Conversation,
+    turn: &Turn,
+    shelf: &Shelf,
+) -> Result<(), AgentError> {
+    let (agent, id) = (conversation.agent().clone(), conversation.id().clone());
+    let can = &agent.hello().agent_capabilities.prompt_capabilities;
+    let mut next = Some(turn.params().input.clone());
+    while let Some(input) = next {
+        let texts = conversation
+            .preface(turn)
+            .await?
+            .into_iter()
+            .chain(turn.skills().iter().map(input::of_skill));
+        let mut blocks = Vec::from_iter(texts.map(Into::into));
+        blocks.extend(input::blocks_of(turn, &input, can, shelf).await?);
+        if turn.stop_cause().is_some() {
+            break;
+        }
+        let on_heard = || {
+            if conversation.is_blank() {
+                shelf.record(&id, false);
+            }
+            conversation.mark_told();
+        };
+        prompt::run(&agent, &id, turn, blocks, on_heard).await?;
+        if turn.stop_cause().is_some() {
+            break;
+        }
+        next = turn.inputs().next_or_close().map(|next| next.input);
+    }
+    Ok(())
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bma_executor_sdk::protocol::types::AgentTurnConfig;
 use tokio::time::timeout;
 
-use crate::agent::Launcher;
-use crate::conversation::Conversation;
+use crate::conversation::{self, Conversation, Setup};
+use crate::launcher::Launcher;
 use crate::settings::Setting;
 use crate::text::printable;
 
@@ -39,20 +39,27 @@ pub(crate) async fn print_report(
         ("session/resume", sessions.resume.is_some()),
         ("session/load", can.load_session),
         ("session/close", sessions.close.is_some()),
+        ("session/delete", sessions.delete.is_some()),
+        ("images", can.prompt_capabilities.image),
         ("system prompt", sessions.system_prompt.is_some()),
     ] {
         print(label, if is_there { "yes" } else { "no" })?;
     }
     let opening = timeout(
         SESSION_TIMEOUT,
-        Conversation::open(agent.clone(), None, dir.to_owned(), AgentTurnConfig::new()),
+        Conversation::open(
+            agent.clone(),
+            None,
+            Setup { cwd: dir.to_owned(), wishes: AgentTurnConfig::new(), toolbox: None },
+        ),
     );
-    let mut conversation = opening
+    let conversation = opening
         .await
         .map_err(|_| "the agent opened no session within 30 s")?
         .map_err(|error| error.to_string())?;
+    let settings = conversation.settings();
     for setting in Setting::ALL {
-        let values = conversation.settings().get(setting).into_iter().flat_map(|choice| {
+        let values = settings.get(setting).into_iter().flat_map(|choice| {
             choice.values.iter().map(move |value| match setting {
                 _ if *value == choice.current => format!("{value} (default)"),
                 Setting::Mode if !allowed_modes.contains(value) => {
@@ -68,5 +75,6 @@ pub(crate) async fn print_report(
         )?;
     }
     let _ = timeout(SESSION_TIMEOUT, conversation.close()).await;
+    let _ = timeout(SESSION_TIMEOUT, conversation::delete(&agent, conversation.id().clone())).await;
     Ok(())
 }

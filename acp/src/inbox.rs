@@ -1,80 +1,56 @@
-//! What an agent writes, on its way to the prompt that it is for.
-//!
-//! The protocol's crate reads and queues without bound. So each line is handed over only once there
-//! is room for it here, and the next is read only once that one has been sorted.
+//! Sorts what an agent sends by session: into its settings, and to the prompt that it is for.
 
 use std::collections::HashMap;
-use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
+use agent_client_protocol::Error;
 use agent_client_protocol::v1::schema::{
-    PermissionOptionKind, RequestPermissionOutcome, RequestPermissionRequest,
-    RequestPermissionResponse, SelectedPermissionOutcome, SessionId, SessionNotification,
-    SessionUpdate, ToolCallUpdate,
+    CLIENT_METHOD_NAMES, RequestPermissionOutcome, RequestPermissionResponse,
+    SelectedPermissionOutcome, SessionId, ToolCallUpdate,
 };
-use agent_client_protocol::{Error, JsonRpcMessage, Responder, UntypedMessage, V1};
-use futures_util::{Stream, stream};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::process::ChildStdout;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::timeout;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-const MAX_LINE_BYTES: u64 = 32 << 20;
-/// Of the lines that no prompt has taken yet. A longer line takes all of it.
+use crate::link::{Call, Responder, lock};
+use crate::settings::Settings;
+use crate::wire::line::Body;
+use crate::wire::news::{Addressed, Options, PermissionRequest, Update};
+use crate::wire::parse;
+
+/// Of the messages that no prompt has taken yet. A longer one takes all of it.
 const ROOM_BYTES: usize = 1 << 20;
-/// For a line that the crate keeps to itself.
-const SORTING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Item {
-    Update(Box<SessionUpdate>),
-    Ask(Box<ToolCallUpdate>, Question),
+    Update(Update),
+    Ask(ToolCallUpdate, Question),
+    /// What it was, and why it cannot be read.
+    Unreadable(String),
 }
 
 /// A request for permission. Dropped, it answers `cancelled`.
-pub(crate) struct Question {
-    request: Box<RequestPermissionRequest>,
-    responder: Option<Box<Responder<RequestPermissionResponse, V1>>>,
-}
+pub(crate) struct Question(Option<(Options, Responder)>);
 
 type Queued = (Item, Option<OwnedSemaphorePermit>);
 
 pub(crate) struct Inbox {
     prompts: Mutex<HashMap<SessionId, mpsc::UnboundedSender<Queued>>>,
+    /// Of the open sessions. They change between prompts too.
+    settings: Mutex<HashMap<SessionId, Settings>>,
     room: Arc<Semaphore>,
-    /// The room of the line that is with the crate.
-    handed_over: Mutex<Option<OwnedSemaphorePermit>>,
-    on_sorted: Notify,
 }
 
-/// What comes for one session while it has a prompt. All else is dropped, a load's replay included.
+/// What comes for one session while it has a prompt. All else is dropped.
 pub(crate) struct Mailbox {
     inbox: Arc<Inbox>,
     session_id: SessionId,
     items: mpsc::UnboundedReceiver<Queued>,
 }
 
-#[derive(Deserialize)]
-struct Envelope {
-    #[serde(rename = "jsonrpc")]
-    _version: IgnoredAny,
-    id: Option<IgnoredAny>,
-    method: Option<String>,
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Inbox {
     pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self {
-            prompts: Default::default(),
+            prompts: Mutex::default(),
+            settings: Mutex::default(),
             room: Semaphore::new(ROOM_BYTES).into(),
-            handed_over: Default::default(),
-            on_sorted: Default::default(),
         })
     }
 
@@ -88,94 +64,77 @@ impl Inbox {
         !lock(&self.prompts).is_empty()
     }
 
-    /// The responses, requests and updates among the agent's output.
-    pub(crate) fn lines(
-        self: Arc<Self>,
-        output: ChildStdout,
-    ) -> impl Stream<Item = io::Result<String>> {
-        stream::try_unfold((self, BufReader::new(output)), async |(inbox, mut output)| {
-            Ok(inbox.next_line(&mut output).await?.map(|line| (line, (inbox, output))))
-        })
+    pub(crate) fn settings(&self, session_id: &SessionId) -> Settings {
+        lock(&self.settings).get(session_id).cloned().unwrap_or_default()
     }
 
-    async fn next_line(&self, output: &mut BufReader<ChildStdout>) -> io::Result<Option<String>> {
-        let sorted = self.on_sorted.notified();
-        if lock(&self.handed_over).is_some() && timeout(SORTING_TIMEOUT, sorted).await.is_err() {
-            lock(&self.handed_over).take();
-        }
-        loop {
-            let mut line = Vec::new();
-            match output.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await? as u64 {
-                0 => return Ok(None),
-                MAX_LINE_BYTES => return Err(io::Error::other("it wrote a line of over 32 MiB")),
-                _ => {}
-            }
-            let line = String::from_utf8(line).unwrap_or_default();
-            let line = line.trim_start_matches('\u{feff}').trim();
-            let Some(Envelope { id, method, .. }) =
-                serde_json::from_str(line).ok().filter(|_| line.starts_with('{'))
-            else {
-                tracing::debug!("skipped a line of the agent's that is no JSON-RPC");
-                continue;
-            };
-            match method {
-                None if id.is_none() => continue,
-                Some(method) if id.is_none() && !SessionNotification::matches_method(&method) => {
-                    continue;
-                }
-                Some(_) => {
-                    let room = self
-                        .room
-                        .clone()
-                        .acquire_many_owned(line.len().min(ROOM_BYTES) as u32)
-                        .await;
-                    *lock(&self.handed_over) = room.ok();
-                }
-                None => {}
-            }
-            return Ok(Some(line.to_owned()));
-        }
+    pub(crate) fn begin_session(&self, session_id: &SessionId, settings: Settings) {
+        lock(&self.settings).insert(session_id.clone(), settings);
     }
 
-    fn sort(&self, item: Option<(SessionId, Item)>) {
-        let room = lock(&self.handed_over).take();
-        self.on_sorted.notify_waiters();
-        if let Some((session_id, item)) = item {
-            let _ = lock(&self.prompts)
-                .get(&session_id)
-                .map(|prompt| prompt.send((item, room)).is_ok());
-        }
-    }
-
-    /// An update of a kind that is not known is dropped.
-    pub(crate) fn take_update(&self, message: UntypedMessage) {
-        let notice = serde_json::from_value::<SessionNotification>(message.params).ok();
-        self.sort(notice.map(|it| (it.session_id, Item::Update(it.update.into()))));
-    }
-
-    pub(crate) fn take_request(
+    pub(crate) fn change_settings(
         &self,
-        message: UntypedMessage,
-        responder: Responder<serde_json::Value, V1>,
-    ) -> Result<(), Error> {
-        let request = if RequestPermissionRequest::matches_method(&message.method) {
-            RequestPermissionRequest::parse_message(&message.method, &message.params)
-        } else {
-            Err(Error::method_not_found())
+        session_id: &SessionId,
+        change: impl FnOnce(&mut Settings),
+    ) {
+        lock(&self.settings).get_mut(session_id).map(change);
+    }
+
+    pub(crate) fn end_session(&self, session_id: &SessionId) {
+        lock(&self.settings).remove(session_id);
+    }
+
+    /// Waits until there is room.
+    pub(crate) async fn take(&self, Call { method, params, responder }: Call) {
+        let bytes = params.as_ref().map_or(0, |json| json.get().len());
+        let room =
+            self.room.clone().acquire_many_owned(bytes.clamp(256, ROOM_BYTES) as u32).await.ok();
+        let addressed = params.as_ref().map_err(String::clone).and_then(|json| {
+            serde_json::from_str::<Addressed>(json.get())
+                .map_err(|_| "it has no `sessionId`".to_owned())
+        });
+        let session_id = addressed.as_ref().ok().map(|it| it.session_id.clone());
+        let item = match responder {
+            None if method == CLIENT_METHOD_NAMES.session_update => {
+                addressed.and_then(|it| self.read_update(it))
+            }
+            Some(responder) if method == CLIENT_METHOD_NAMES.session_request_permission => {
+                read_question(params, responder)
+            }
+            Some(responder) => return responder.refuse(&Error::method_not_found()),
+            None => return,
         };
-        match request {
-            Ok(request) => {
-                let session_id = request.session_id.clone();
-                let call = request.tool_call.clone().into();
-                let question =
-                    Question { request: request.into(), responder: Some(responder.cast().into()) };
-                self.sort(Some((session_id, Item::Ask(call, question))));
-                Ok(())
+        let unreadable =
+            |cause: &str| Item::Unreadable(format!("a {method} is not as ACP has it: {cause}"));
+        let prompts = lock(&self.prompts);
+        match (session_id, item) {
+            (Some(id), item) => {
+                let item = item.unwrap_or_else(|cause| unreadable(&cause));
+                prompts.get(&id).map(|prompt| prompt.send((item, room)).is_ok());
             }
-            Err(refusal) => {
-                self.sort(None);
-                responder.respond_with_error(refusal)
+            // It may have been for any of them.
+            (None, Err(cause)) => {
+                prompts.values().for_each(|prompt| drop(prompt.send((unreadable(&cause), None))))
             }
+            (None, Ok(_)) => {}
+        }
+    }
+
+    fn read_update(&self, Addressed { session_id, update }: Addressed) -> Result<Item, String> {
+        let update = Update::read(&update.unwrap_or_default())?;
+        self.change_settings(&session_id, |settings| settings.take_update(&update));
+        Ok(Item::Update(update))
+    }
+}
+
+fn read_question(params: Body, responder: Responder) -> Result<Item, String> {
+    match params.and_then(|json| parse(&json)) {
+        Ok(PermissionRequest { tool_call, options }) => {
+            Ok(Item::Ask(tool_call, Question(Some((options, responder)))))
+        }
+        Err(cause) => {
+            responder.refuse(&Error::invalid_params().data(cause.clone()));
+            Err(cause)
         }
     }
 }
@@ -198,27 +157,23 @@ impl Drop for Mailbox {
 }
 
 impl Question {
-    /// By kind, since ids and places say nothing. Only ever for once: agents keep `allow_always`
-    /// for other sessions too.
     pub(crate) fn answer(mut self, is_allowed: bool) {
-        let kind = if is_allowed {
-            PermissionOptionKind::AllowOnce
-        } else {
-            PermissionOptionKind::RejectOnce
-        };
-        if let Some(option) = self.request.options.iter().find(|option| option.kind == kind) {
-            let chosen = SelectedPermissionOutcome::new(option.option_id.clone());
-            self.respond(RequestPermissionOutcome::Selected(chosen));
-        }
+        self.respond(Some(is_allowed));
     }
 
-    fn respond(&mut self, outcome: RequestPermissionOutcome) {
-        let _ = self.responder.take().map(|it| it.respond(RequestPermissionResponse::new(outcome)));
+    fn respond(&mut self, is_allowed: Option<bool>) {
+        let Some((options, responder)) = self.0.take() else { return };
+        let chosen = is_allowed
+            .and_then(|is_allowed| options.choose(is_allowed))
+            .map(SelectedPermissionOutcome::new);
+        let outcome =
+            chosen.map_or(RequestPermissionOutcome::Cancelled, RequestPermissionOutcome::Selected);
+        responder.respond(RequestPermissionResponse::new(outcome));
     }
 }
 
 impl Drop for Question {
     fn drop(&mut self) {
-        self.respond(RequestPermissionOutcome::Cancelled);
+        self.respond(None);
     }
 }

@@ -2,29 +2,37 @@
 
 mod agent;
 mod bridge;
-mod calls;
 mod check;
-mod child;
 mod conversation;
 mod inbox;
+mod input;
+mod launcher;
+mod link;
+mod mapping;
 mod owners;
+mod past;
+mod process;
 mod prompt;
+mod recorder;
 mod settings;
+mod state;
 mod text;
-mod transcript;
+mod toolbox;
+mod wire;
 
 use std::error::Error;
 use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::process::ExitCode;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent::Launcher;
+use crate::state::State;
 use bma_executor_sdk::executor::Client;
 use bridge::Bridge;
 use clap::Parser;
+use launcher::Launcher;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::Level;
@@ -49,9 +57,18 @@ struct Options {
     /// How many turns may run at once.
     #[arg(long, value_name = "N")]
     max_sessions: Option<NonZeroU32>,
-    /// Keeps unacked events in this file, so that a crash loses none.
+    /// Keeps unacked events in this file, and not in ~/.local/state/bma-acp.
     #[arg(long, value_name = "FILE")]
     outbox: Option<PathBuf>,
+    /// Keeps unacked events in memory only, so that a crash loses them.
+    #[arg(long, conflicts_with = "outbox")]
+    no_outbox: bool,
+    /// Runs as the guard of the agent's processes.
+    #[arg(long, hide = true)]
+    guard: bool,
+    /// Runs as an agent's MCP server, for the socket that follows.
+    #[arg(long, hide = true)]
+    relay_tools: bool,
     /// Lets a harness choose this mode of the agent, besides its default. Some modes never ask.
     #[arg(long, value_name = "MODE")]
     allow_mode: Vec<String>,
@@ -79,11 +96,17 @@ async fn serve(
         return report.await.unwrap_or_else(|| Err("interrupted".into()));
     }
     let client = Client::from_env()?.identify("bma-acp", env!("CARGO_PKG_VERSION"));
+    let state = State::of(&dir)?;
+    let outbox = match &options.outbox {
+        None if !options.no_outbox => Some(state.outbox_file()?),
+        given => given.clone(),
+    };
     let Some(agent) = on_signal.run_until_cancelled(launcher.agent()).await else { return Ok(()) };
     let mut capability = bridge::capability(agent.map_err(|error| error.to_string())?.hello());
     capability.max_sessions = options.max_sessions.map(|count| count.get().into());
-    let bridge = Bridge::new(launcher.clone(), client.handle(), dir, options.allow_mode.clone());
-    let client = options.outbox.iter().fold(client, Client::outbox_file);
+    let bridge =
+        Bridge::new(launcher.clone(), client.handle(), dir, state, options.allow_mode.clone());
+    let client = outbox.iter().fold(client, Client::outbox_file);
     let client = client.cancel_grace(prompt::CANCEL_GRACE).shutdown_grace(SHUTDOWN_GRACE);
     let client = client.max_outbox_bytes(MAX_OUTBOX_BYTES).serve_agent(bridge, capability);
     let unacked = client.run_until(on_signal.cancelled()).await?.unacked_events;
@@ -95,6 +118,7 @@ async fn serve(
 
 /// The first signal stops it in good order, and the second at once.
 async fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+    process::hide_credentials()?;
     let launcher = Arc::new(Launcher::new(options.command.clone()));
     let on_signal = CancellationToken::new();
     let mut interrupts = signal(SignalKind::interrupt())?;
@@ -116,19 +140,25 @@ async fn run(options: &Options) -> Result<(), Box<dyn Error>> {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
+async fn main() {
     let options = Options::parse();
-    // The protocol's crate logs whole messages, and those hold whatever the agent has read.
-    let levels = Targets::new()
-        .with_default(options.log_level)
-        .with_target("agent_client_protocol", None::<Level>);
+    // The MCP crate logs whole messages, and those hold whatever a tool has read.
+    let levels = Targets::new().with_default(options.log_level).with_target("rmcp", None::<Level>);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     tracing_subscriber::registry().with(lines).with(levels).init();
-    match run(&options).await {
-        Ok(()) => ExitCode::SUCCESS,
+    let outcome = match &options.command[..] {
+        command if options.guard => process::guard::run(command).await.map_err(Into::into),
+        [socket] if options.relay_tools => {
+            toolbox::relay::run(socket.as_ref()).await.map_err(Into::into)
+        }
+        _ => run(&options).await,
+    };
+    // Returning would wait for a relay's read of its input, which nothing can cancel.
+    std::process::exit(match outcome {
+        Ok(()) => 0,
         Err(error) => {
             eprintln!("error: {}", text::printable(&error.to_string()));
-            ExitCode::FAILURE
+            1
         }
-    }
+    });
 }

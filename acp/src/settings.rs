@@ -1,14 +1,17 @@
-//! A session's model, mode and thinking level: what the agent offers, and setting them.
+//! A session's model, mode and thinking level: what the agent offers, and how to set them. It has no I/O.
 
 use agent_client_protocol::v1::schema::{
-    SessionConfigId, SessionConfigKind, SessionConfigOption,
+    AGENT_METHOD_NAMES as METHODS, SessionConfigId, SessionConfigKind, SessionConfigOption,
     SessionConfigOptionCategory as Category, SessionConfigSelectOptions, SessionId,
-    SessionModeState, SetSessionConfigOptionRequest, SetSessionModeRequest,
+    SetSessionConfigOptionRequest, SetSessionModeRequest,
 };
 use bma_executor_sdk::executor::AgentError;
 use bma_executor_sdk::protocol::types::{AgentTurnConfig, JsonRpcErrorCode};
+use serde_json::{Value, json};
 
-use crate::agent::Agent;
+use crate::wire::Maybe;
+use crate::wire::answers::Offer;
+use crate::wire::news::Update;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Setting {
@@ -38,35 +41,64 @@ impl Setting {
     }
 }
 
+/// The request that changes a setting.
+#[derive(Clone)]
+enum Setter {
+    Option(SessionConfigId),
+    Mode,
+    Model,
+}
+
+#[derive(Clone)]
 pub(crate) struct Choice {
-    /// `None` for the modes of an agent that has no options.
-    option_id: Option<SessionConfigId>,
+    setter: Setter,
     pub(crate) current: String,
     pub(crate) values: Vec<String>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Settings([Option<Choice>; 3]);
 
 impl Settings {
-    pub(crate) fn new(
-        options: Option<Vec<SessionConfigOption>>,
-        modes: Option<SessionModeState>,
-    ) -> Self {
-        let modes = modes.map(|modes| Choice {
-            option_id: None,
+    pub(crate) fn new(mut offer: Offer) -> Self {
+        let options = offer.take_options().unwrap_or_default();
+        let models = offer.models.and_then(Maybe::known).map(|models| Choice {
+            setter: Setter::Model,
+            current: models.current_model_id,
+            values: models.available_models.into_iter().map(|model| model.model_id).collect(),
+        });
+        let modes = offer.modes.and_then(Maybe::known).map(|modes| Choice {
+            setter: Setter::Mode,
             current: modes.current_mode_id.to_string(),
             values: modes.available_modes.iter().map(|mode| mode.id.to_string()).collect(),
         });
-        let mut settings = Self([None, modes, None]);
-        settings.take_options(options.unwrap_or_default());
+        let mut settings = Self([models, modes, None]);
+        settings.take_options(options);
         settings
     }
 
+    pub(crate) fn take_update(&mut self, update: &Update) {
+        match update {
+            Update::Options(update) => self.take_options(update.config_options.clone()),
+            Update::Mode(update) => {
+                self.take_value(Setting::Mode, update.current_mode_id.to_string())
+            }
+            _ => {}
+        }
+    }
+
+    /// The agent has accepted the request from [`Self::request_for`].
+    pub(crate) fn take_answer(&mut self, setting: Setting, wish: String, answer: Option<Offer>) {
+        self.take_value(setting, wish);
+        if let Some(options) = answer.and_then(|mut answer| answer.take_options()) {
+            self.take_options(options);
+        }
+    }
+
     /// The list is whole, and the first of each category counts.
-    pub(crate) fn take_options(&mut self, options: Vec<SessionConfigOption>) {
+    fn take_options(&mut self, options: Vec<SessionConfigOption>) {
         for choice in &mut self.0 {
-            choice.take_if(|choice| choice.option_id.is_some());
+            choice.take_if(|choice| matches!(choice.setter, Setter::Option(_)));
         }
         for option in options.into_iter().rev() {
             let setting = match option.category {
@@ -85,13 +117,14 @@ impl Settings {
             };
             let values = values.iter().map(|it| it.value.to_string()).collect();
             let current = select.current_value.to_string();
-            self.0[setting as usize] = Some(Choice { option_id: Some(option.id), current, values });
+            self.0[setting as usize] =
+                Some(Choice { setter: Setter::Option(option.id), current, values });
         }
     }
 
-    pub(crate) fn take_mode(&mut self, mode: &str) {
-        if let Some(choice) = &mut self.0[Setting::Mode as usize] {
-            mode.clone_into(&mut choice.current);
+    fn take_value(&mut self, setting: Setting, value: String) {
+        if let Some(choice) = &mut self.0[setting as usize] {
+            choice.current = value;
         }
     }
 
@@ -113,29 +146,24 @@ impl Settings {
             .then(|| AgentError::protocol(JsonRpcErrorCode::INVALID_PARAMS, why()))
     }
 
-    pub(crate) async fn set(
-        &mut self,
-        agent: &Agent,
+    /// Its method and params. There is none if the setting is as wished.
+    pub(crate) fn request_for(
+        &self,
         id: &SessionId,
         setting: Setting,
         wish: &str,
-    ) -> Result<(), AgentError> {
-        match self
-            .get(setting)
-            .filter(|choice| choice.current != wish)
-            .map(|choice| choice.option_id.clone())
-        {
-            Some(Some(option_id)) => {
-                let request = SetSessionConfigOptionRequest::new(id.clone(), option_id, wish);
-                self.take_options(agent.request(request).await?.config_options);
-            }
-            Some(None) => {
-                agent.request(SetSessionModeRequest::new(id.clone(), wish.to_owned())).await?;
-                self.take_mode(wish);
-            }
-            None => {}
-        }
-        Ok(())
+    ) -> Option<(&'static str, Value)> {
+        Some(match &self.get(setting).filter(|choice| choice.current != wish)?.setter {
+            Setter::Option(option) => (
+                METHODS.session_set_config_option,
+                json!(SetSessionConfigOptionRequest::new(id.clone(), option.clone(), wish)),
+            ),
+            Setter::Mode => (
+                METHODS.session_set_mode,
+                json!(SetSessionModeRequest::new(id.clone(), wish.to_owned())),
+            ),
+            Setter::Model => ("session/set_model", json!({"sessionId": id, "modelId": wish})),
+        })
     }
 
     pub(crate) fn effective(&self) -> AgentTurnConfig {

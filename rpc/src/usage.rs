@@ -40,7 +40,9 @@ impl Tokens {
         Self { cached, ..self }
     }
 
-    fn plus(self, more: Self) -> Self {
+    /// The sum of the two.
+    #[must_use]
+    pub fn plus(self, more: Self) -> Self {
         Self {
             input: self.input.saturating_add(more.input),
             output: self.output.saturating_add(more.output),

@@ -48,5 +48,6 @@ pub mod tools;
 pub use bma_executor_harness as harness;
 pub use bma_executor_protocol as protocol;
 pub use bma_executor_rpc::events::{BlockText, text_content};
+pub use bma_executor_rpc::untrusted::{mend_surrogates, outweighs};
 pub use bma_executor_rpc::usage::{Tokens, Usage};
 pub use bma_executor_rpc::{Error, ErrorKind, Link, MethodHandler, Result};

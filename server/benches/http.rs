@@ -30,9 +30,11 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
     let store = SqliteStore::open(folder.path().join("baseline.db")).await?;
     let harness = Harness::builder(store).token("token", "worker").build()?;
-    let address = harness.listen("127.0.0.1:0").await?;
-    let client = Client::direct(format!("ws://{address}"), "token").proxy(None);
+    let url = harness.listen("127.0.0.1:0").await?;
+    let client = Client::direct(url, "token").proxy(None);
     tokio::spawn(client.serve_agent(agent(greeter), capability()).run());
+
+    harness.wait_for("worker").await?;
 
     compare_turns(&server, &harness).await?;
     weigh_streams(&server).await

@@ -54,6 +54,7 @@ impl Rig {
         })
         .await;
         command.envs([("BMA_WS_URL", &*self.url), ("BMA_WS_TOKEN", "hunter2")]);
+        command.env("XDG_STATE_HOME", self.folder.path().join("state"));
         command.envs(can_load.then_some(("SMALL_AGENT_STATE", self.folder.path())));
         command.arg("--dir").arg(self.folder.path()).args(flags).args(["--", AGENT]);
         let child = command.stderr(Stdio::piped()).spawn().unwrap();

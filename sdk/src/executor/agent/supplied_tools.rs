@@ -112,6 +112,12 @@ fn tools_in(config: &AgentTurnConfig) -> Vec<SuppliedTool> {
 }
 
 impl SuppliedTool {
+    /// The tools that a config lists, for an agent that must know them in `open_turn`.
+    #[must_use]
+    pub fn all_in(config: &AgentTurnConfig) -> Vec<Self> {
+        tools_in(config)
+    }
+
     fn of_endpoint(tool: mcp::Tool) -> Self {
         let is_read_only = READ_ONLY_TOOLS.contains(&&*tool.name);
         Self {

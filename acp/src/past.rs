@@ -1,0 +1,78 @@
+//! The end of a conversation as text, for an agent that does not have it.
+
+use std::collections::VecDeque;
+
+use bma_executor_sdk::executor::{HistoryItem, Turn};
+use bma_executor_sdk::{BlockText, Result};
+use serde_json::json;
+
+use crate::text::cut;
+
+const MAX_BYTES: usize = 256 << 10;
+const MAX_MESSAGE_BYTES: usize = MAX_BYTES / 8;
+const MAX_TOOL_BYTES: usize = 4 << 10;
+
+/// A page at a time, so that a history of any length fits.
+pub(crate) async fn of(turn: &Turn) -> Result<Option<String>> {
+    let (mut pages, mut past) = (turn.history_pages(), Past::default());
+    while let Some(page) = pages.next().await? {
+        for item in &page {
+            past.push(item);
+        }
+    }
+    Ok(past.into_text())
+}
+
+/// An item a line. Each is JSON, so that no text can pose as another item.
+#[derive(Default)]
+struct Past {
+    summary: Option<String>,
+    lines: VecDeque<String>,
+    bytes: usize,
+    has_gap: bool,
+}
+
+impl Past {
+    fn push(&mut self, item: &HistoryItem) {
+        let line = |role: &str, text, max_bytes| json!({role: cut(text, max_bytes)}).to_string();
+        let line = match item {
+            HistoryItem::Summary(text) => {
+                self.summary =
+                    Some(line("summary of the beginning", text.clone(), MAX_MESSAGE_BYTES));
+                return;
+            }
+            HistoryItem::User(said) => line("user", said.content.text(), MAX_MESSAGE_BYTES),
+            HistoryItem::Agent(said) => line("you", said.content.text(), MAX_MESSAGE_BYTES),
+            HistoryItem::ToolCall(call) => line(
+                "your tool call",
+                format!("{} {}", call.name, json!(call.input)),
+                MAX_TOOL_BYTES,
+            ),
+            HistoryItem::ToolResult(result) => line(
+                if result.is_error { "its error" } else { "its result" },
+                result.content.text(),
+                MAX_TOOL_BYTES,
+            ),
+            _ => return,
+        };
+        self.bytes += line.len();
+        self.lines.push_back(line);
+        while self.bytes > MAX_BYTES
+            && let Some(oldest) = self.lines.pop_front()
+        {
+            self.bytes -= oldest.len();
+            self.has_gap = true;
+        }
+    }
+
+    fn into_text(self) -> Option<String> {
+        let gap = self.has_gap.then(|| "[Earlier items are left out.]".to_owned());
+        let lines =
+            Vec::from_iter(self.summary.into_iter().chain(gap).chain(self.lines)).join("\n");
+        let heading =
+            "This conversation began in an earlier session. Here is its record, as context only:";
+        (!lines.is_empty()).then(|| {
+            format!("{heading}\n{lines}\nThe record ends here. The new message follows.\n")
+        })
+    }
+}
