@@ -5,8 +5,10 @@
 //! that has a file `signed-out`, it asks for a login.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
@@ -18,6 +20,10 @@ struct Agent {
     prompts: BTreeMap<String, Vec<String>>,
     options: BTreeMap<String, String>,
     session: String,
+    /// Of the latest prompt.
+    blocks: Value,
+    /// That of the session which was opened last.
+    mcp_server: Value,
 }
 
 fn send(mut message: Value) -> io::Result<()> {
@@ -106,6 +112,12 @@ impl Agent {
                 self.prompts.get(&self.session).map(|all| all.join("|")).unwrap_or_default(),
             )?,
             "options" => self.say(format!("{:?}", self.options))?,
+            "raw" => writeln!(io::stdout(), "{}", rest.replace("SESSION", &self.session))?,
+            "blocks" => self.say(self.blocks.to_string())?,
+            "daemon" => self
+                .say(Command::new("sleep").arg("60").process_group(0).spawn()?.id().to_string())?,
+            "mcp" => self.say(self.call_mcp_tool(rest)?)?,
+            "id" => self.say(&self.session)?,
             "pid" => self.say(std::process::id().to_string())?,
             "env" => self.say(format!(
                 "{:?}",
@@ -157,6 +169,33 @@ impl Agent {
         Ok(json!({"stopReason": reasons.next().transpose()?.as_deref().unwrap_or("end_turn")}))
     }
 
+    /// Gives the answer's line.
+    fn call_mcp_tool(&self, name: &str) -> io::Result<String> {
+        let each = |member| self.mcp_server[member].as_array().into_iter().flatten();
+        let mut server = Command::new(text_of(&self.mcp_server["command"]));
+        server
+            .args(each("args").map(text_of))
+            .envs(each("env").map(|it| (text_of(&it["name"]), text_of(&it["value"]))));
+        let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (mut input, output) =
+            server.stdin.take().zip(server.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "small", "version": "1"}});
+        writeln!(
+            input,
+            "{}",
+            json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
+        )?;
+        writeln!(input, "{}", json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))?;
+        writeln!(
+            input,
+            "{}",
+            json!({"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": name}})
+        )?;
+        let answer = BufReader::new(output).lines().nth(1).ok_or(io::ErrorKind::UnexpectedEof)?;
+        drop(input);
+        server.wait().and(answer)
+    }
+
     fn load(&mut self) -> io::Result<Value> {
         let saved = std::fs::read(self.folder.clone().unwrap_or_default().join(&self.session))?;
         self.prompts.insert(self.session.clone(), serde_json::from_slice(&saved)?);
@@ -165,10 +204,15 @@ impl Agent {
 
     fn serve(&mut self, method: &str, params: &Value) -> io::Result<Value> {
         self.session = text_of(&params["sessionId"]);
+        self.blocks = params["prompt"].clone();
+        if let Some(servers) = params.get("mcpServers") {
+            self.mcp_server = servers[0].clone();
+        }
         match method {
             "initialize" => {
                 Ok(json!({"protocolVersion": 1, "agentInfo": {"name": "small", "version": "1.0.0"},
-                "agentCapabilities": {"loadSession": self.folder.is_some()}}))
+                "agentCapabilities": {"loadSession": self.folder.is_some(), "promptCapabilities": {"image": true},
+                        "sessionCapabilities": {"delete": {}}}}))
             }
             _ if self.folder.as_ref().is_some_and(|it| it.join("signed-out").exists()) => {
                 Err(io::ErrorKind::PermissionDenied.into())
@@ -182,6 +226,13 @@ impl Agent {
                     .to_string()
                     .into();
                 Ok(made)
+            }
+            "session/delete" => {
+                let removed = self
+                    .folder
+                    .iter()
+                    .try_for_each(|folder| std::fs::remove_file(folder.join(&self.session)));
+                removed.map(|()| json!({}))
             }
             "session/load" => self.load(),
             "session/set_config_option" => {

@@ -55,6 +55,10 @@ impl Past {
             ),
             _ => return,
         };
+        self.push_line(line);
+    }
+
+    fn push_line(&mut self, line: String) {
         self.bytes += line.len();
         self.lines.push_back(line);
         while self.bytes > MAX_BYTES
@@ -74,5 +78,27 @@ impl Past {
         (!lines.is_empty()).then(|| {
             format!("{heading}\n{lines}\nThe record ends here. The new message follows.\n")
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text_of(lines: impl IntoIterator<Item = String>) -> Option<String> {
+        let mut past = Past::default();
+        past.push(&HistoryItem::Summary("They met.".to_owned()));
+        lines.into_iter().for_each(|line| past.push_line(line));
+        past.into_text()
+    }
+
+    #[test]
+    fn a_long_past_keeps_its_summary_and_its_end_and_marks_the_gap() {
+        let text =
+            text_of((0..1_000).map(|number| format!("<{number}>{}", "x".repeat(1_000)))).unwrap();
+        assert!(text.contains("They met.") && text.contains("left out") && text.contains("<999>"));
+        assert!(!text.contains("<0>") && text.len() < MAX_BYTES + 1_000);
+        assert!(!text_of(["short".to_owned()]).unwrap().contains("left out"));
+        assert_eq!(Past::default().into_text(), None);
     }
 }

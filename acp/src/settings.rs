@@ -174,3 +174,21 @@ impl Settings {
         config
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+
+    #[test]
+    fn a_model_is_chosen_without_options_too() {
+        let models =
+            json!({"currentModelId": "a", "availableModels": [{"modelId": "a"}, {"modelId": "b"}]});
+        let mut settings = Settings::new(from_value(json!({"models": models})).unwrap());
+        let request = settings.request_for(&SessionId::new("s"), Setting::Model, "b");
+        assert_eq!(request, Some(("session/set_model", json!({"sessionId": "s", "modelId": "b"}))));
+        settings.take_answer(Setting::Model, "b".to_owned(), None);
+        assert_eq!(settings.effective().model.as_deref(), Some("b"));
+    }
+}

@@ -2,7 +2,7 @@
 
 use bma_executor_sdk::Result;
 use bma_executor_sdk::harness::UserMessage;
-use bma_executor_sdk::protocol::types::{AgentTurnConfig, CustomToolDefinition, InteractionScope};
+use bma_executor_sdk::protocol::types::{AgentTurnConfig, InteractionScope};
 
 use crate::acp::rig::Rig;
 
@@ -44,7 +44,7 @@ async fn an_answer_picks_its_option_and_later_messages_follow() -> Result<()> {
     // It is logged as running before it asks.
     let asked = rig.say("slow-tool rm").await;
     assert!(
-        asked[0] == "allow shell {}"
+        asked[0] == r#"allow shell {"title":"shell"}"#
             && asked[1].starts_with('!')
             && asked[2].starts_with("ask shell"),
         "{asked:?}"
@@ -86,7 +86,7 @@ async fn settings_are_applied_again_after_a_crash_and_what_does_not_map_is_refus
     let _bridge = rig.start(&[], true).await;
     let config = AgentTurnConfig::new;
     std::os::unix::fs::symlink("/", rig.folder.path().join("link")).unwrap();
-    let tool = CustomToolDefinition::new("", Default::default(), "mine");
+
     for (config, code) in [
         (config().with_cwd(".."), -32001),
         (config().with_cwd("link"), -32001),
@@ -95,7 +95,6 @@ async fn settings_are_applied_again_after_a_crash_and_what_does_not_map_is_refus
         (config().with_thinking_level("high"), -32602),
         (config().with_permission_mode("trusting"), -32602),
         (config().with_harness("other"), -32012),
-        (config().with_custom_tools(vec![tool]), -32012),
     ] {
         let refusal =
             rig.exchange(UserMessage::from("hi").with_config(config.clone())).await.unwrap_err();
