@@ -15,7 +15,8 @@ use bma_executor_sdk::protocol::types::{
 };
 
 use crate::folder::Folder;
-use crate::model::{self, Endpoint, Message};
+use crate::model::{self, Endpoint};
+use crate::request::{Message, Request};
 use crate::tools::{self, Toolbox};
 use crate::{conversation, summary};
 
@@ -145,7 +146,7 @@ impl AgentHandler for ModelAgent {
                 messages = vec![conversation::from_summary(&turn.compact().await?)];
                 messages.extend(unanswered);
             }
-            let request = model::Request::new(model, &prompt, &messages, &tools);
+            let request = Request::new(model, &prompt, &messages, &tools);
             let endpoint = self.endpoint_for(turn.model_credentials().await.as_ref())?;
             let reply = model::ask(&self.http, &endpoint, &request, &turn).await?;
             let calls = reply.tool_calls.clone();

@@ -6,7 +6,7 @@ use bma_executor_sdk::BlockText;
 use bma_executor_sdk::executor::{AgentError, HistoryItem, Turn};
 use bma_executor_sdk::protocol::types::AgentInputBlock;
 
-use crate::model::{Call, Message};
+use crate::request::{Call, Message, call_id};
 use crate::tools;
 
 const MAX_TEXT_FILE_BYTES: usize = 256 << 10;
@@ -38,11 +38,15 @@ pub(crate) async fn from_history(turn: &Turn, history: &[HistoryItem]) -> Vec<Me
                     Some(server) => format!("mcp__{server}__{}", call.name),
                     None => call.name.clone(),
                 };
-                Message::assistant(String::new(), vec![Call::new(&call.id, &name, &call.input)])
+                Message::assistant(
+                    String::new(),
+                    vec![Call::new(&call_id(&call.id), &name, &call.input)],
+                )
             }
-            HistoryItem::ToolResult(result) => {
-                Message::tool(&result.call_id, tools::told(&result.content.text(), result.is_error))
-            }
+            HistoryItem::ToolResult(result) => Message::tool(
+                &call_id(&result.call_id),
+                tools::told(&result.content.text(), result.is_error),
+            ),
             _ => continue,
         });
     }

@@ -2,10 +2,14 @@
 //! It connects as the `BMA_*` variables say; the `chat` example prints them.
 
 mod agent;
+mod chunk;
 mod conversation;
+mod failure;
+
 #[path = "../shared/folder.rs"]
 mod folder;
 mod model;
+mod request;
 #[path = "../shared/stop.rs"]
 mod stop;
 mod summary;

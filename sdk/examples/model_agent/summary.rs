@@ -4,7 +4,8 @@ use bma_executor_sdk::BlockText;
 use bma_executor_sdk::executor::{AgentError, Compaction, HistoryItem};
 use serde_json::json;
 
-use crate::model::{self, BYTES_PER_TOKEN, Endpoint, Message};
+use crate::model::{self, Endpoint};
+use crate::request::{BYTES_PER_TOKEN, Message, Request};
 
 const PROMPT: &str = "Summarise this conversation for the assistant who goes on with it, and who will see \
     nothing else. Keep every fact, name, decision and result that may matter, and say what is still to be done.";
@@ -44,7 +45,7 @@ pub(crate) async fn write(
         {
             piece.extend(["\n\n", &next]);
         }
-        let request = model::Request::new(model, PROMPT, &[Message::user(piece, Vec::new())], &[]);
+        let request = Request::new(model, PROMPT, &[Message::user(piece, Vec::new())], &[]);
         let (text, tokens) = model::ask_quietly(http, endpoint, &request).await?;
         if let Some(tokens) = tokens {
             compaction.report_usage(model, tokens);

@@ -63,7 +63,9 @@ impl Stub {
 
 impl Exchange {
     async fn respond(&mut self, status: u16, body: &str) {
-        let response = format!("HTTP/1.1 {status} Status\r\nconnection: close\r\n\r\n{body}");
+        let response = format!(
+            "HTTP/1.1 {status} Status\r\nconnection: close\r\nretry-after: 0\r\n\r\n{body}"
+        );
         self.stream.write_all(response.as_bytes()).await.unwrap();
     }
 
@@ -218,11 +220,25 @@ async fn a_models_failure_becomes_its_error_code() -> Result<()> {
     let (mut test, stub) = start().await;
     for (status, body, code) in [
         (401, "bad key own-key", "model_request_failed_error"),
-        (429, "slow down", "model_rate_limited_error"),
         (429, r#"{"error": {"code": "insufficient_quota"}}"#, "billing_error"),
         (400, "maximum context length", "context_too_large"),
-        (503, "", "model_overloaded_error"),
-        (500, "", "model_overloaded_error"),
+        (500, "the request exceeds the available context size", "context_too_large"),
+        (400, "no such member: context", "model_request_failed_error"),
+        (
+            200,
+            "data: {\"error\": {\"code\": \"context_length_exceeded\"}}\n\n",
+            "context_too_large",
+        ),
+        (
+            200,
+            "data: {\"error\": {\"code\": \"rate_limit_exceeded\"}}\n\n",
+            "model_rate_limited_error",
+        ),
+        (
+            200,
+            "data: {\"error\": {\"code\": \"invalid_prompt\"}}\n\n",
+            "model_request_failed_error",
+        ),
         (200, "data: {\"choices\": [{\"finish_reason\": \"\"}]}\n\n", "model_request_failed_error"),
         (200, FILTERED, "model_request_failed_error"),
         (200, "data: {\"choices\": []}\n\n", "model_request_failed_error"),
@@ -268,6 +284,7 @@ async fn calls_without_numbers_keep_apart_and_malformed_arguments_run_nothing() 
     let request = stub.request().await;
     let calls = request.body["messages"][2]["tool_calls"].clone();
     assert_eq!(calls[0]["extra_content"]["google"]["thought_signature"], "s");
+    assert_eq!(calls[0]["function"]["arguments"], "{}");
     assert_eq!(calls[1]["function"]["arguments"], r#"{"path":"missing"}"#);
     assert!(request.say("Sorry").await[2].contains("not a JSON object"));
     assert!(!test.end_of_turn().await?.event_types().contains(&"agent.custom_tool_use"));
@@ -368,5 +385,64 @@ async fn a_restart_during_an_approval_keeps_the_card_and_tells_the_model() -> Re
     assert!(told[3].starts_with("user: You were interrupted"));
     assert_eq!(test.end_of_turn().await?.messages(), ["Noted"]);
     assert_eq!(std::fs::read_to_string(stub.folder.path().join("work/list")).unwrap(), "milk");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_passing_failure_is_retried_three_times_unless_the_wait_is_long() -> Result<()> {
+    let (mut test, stub) = start().await;
+    test.send("Go").await?;
+    stub.request().await.respond(429, "slow down").await;
+    stub.request().await.say("Done").await;
+    assert_eq!(test.end_of_turn().await?.deltas(), ["Done"]);
+
+    for (status, code) in [(429, "model_rate_limited_error"), (503, "model_overloaded_error")] {
+        test.send("Go").await?;
+        for _ in 0..4 {
+            stub.request().await.respond(status, "").await;
+        }
+        assert_eq!(test.end_of_turn().await?.error().unwrap().type_, code);
+    }
+    for wait in ["3600", "Fri, 31 Dec 9999 23:59:59 GMT"] {
+        test.send("Go").await?;
+        let response =
+            format!("HTTP/1.1 429 Status\r\nconnection: close\r\nretry-after: {wait}\r\n\r\n");
+        stub.request().await.stream.write_all(response.as_bytes()).await.unwrap();
+        assert_eq!(test.end_of_turn().await?.error().unwrap().type_, "model_rate_limited_error");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn reasoning_goes_back_only_as_it_came_and_past_calls_get_short_ids() -> Result<()> {
+    let (mut test, stub) = start().await;
+    let reading = json!({"tool_calls": [{"id": "c", "function": {"name": "read_file", "arguments": "{\"path\":\"a\"}"}}]});
+    test.send("Go").await?;
+    stub.request()
+        .await
+        .stream(&[json!({"reasoning_content": "Look."}), reading.clone()], "tool_calls")
+        .await;
+    stub.request().await.stream(std::slice::from_ref(&reading), "tool_calls").await;
+    let request = stub.request().await;
+    assert_eq!(
+        [2, 4].map(|at| request.body["messages"][at]["reasoning_content"].clone()),
+        ["Look.", ""]
+    );
+    request.say("Done").await;
+    test.end_of_turn().await?;
+
+    test.send("Again").await?;
+    let thought = json!({"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]});
+    let parts = json!({"content": [thought, {"type": "text", "text": "Four."}]});
+    stub.request().await.stream(&[parts, reading], "tool_calls").await;
+    let request = stub.request().await;
+    assert!(!request.body.to_string().contains("reasoning_content"));
+    let id = |at: usize| request.body["messages"][at]["tool_calls"][0]["id"].as_str().unwrap();
+    assert!(
+        id(2).len() == 9 && id(2).bytes().all(|it| it.is_ascii_alphanumeric()) && id(2) != id(4)
+    );
+    assert_eq!(request.body["messages"][3]["tool_call_id"], id(2));
+    request.say("Done").await;
+    assert_eq!(test.end_of_turn().await?.deltas(), ["Hm.", "Four.", "Done"]);
     Ok(())
 }

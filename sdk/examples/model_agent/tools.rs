@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::folder::Folder;
-use crate::model::{Function, Tool};
+use crate::request::{Function, Tool};
 use crate::supplied::Supplied;
 
 /// Ends the result of that write, so that the history keeps the answer.
