@@ -17,6 +17,7 @@ mod report;
 mod rules;
 mod side;
 mod types;
+mod untagged;
 
 use std::path::PathBuf;
 

@@ -7,6 +7,7 @@ use super::change::Effect::{Harmless, Narrows, Shifts, Widens};
 use super::change::{Change, Pair, Site, Subject, pairs};
 use super::keywords;
 use super::rules::{self, Level};
+use super::untagged;
 use crate::model::{Choice, Contract, Form, Kind, Listed, Member, Shape, TypeDef, Union};
 
 pub(super) struct Comparison<'c> {
@@ -204,9 +205,14 @@ impl<'c> Comparison<'c> {
     }
 
     fn variants(&mut self, site: &Site, old: &'c Union, new: &'c Union) {
+        let renamed = match new.choice {
+            Choice::BestFit => untagged::renamed((self.old, old), (self.new, new)),
+            _ => BTreeMap::new(),
+        };
         let by_tag = |union: &'c Union| -> BTreeMap<_, _> {
+            let latest = |name: &'c str| renamed.get(name).copied().unwrap_or(name);
             let variants = union.variants.iter();
-            variants.map(|(name, variant)| (variant.wire(name), (name, variant))).collect()
+            variants.map(|(name, variant)| (variant.wire(latest(name)), (name, variant))).collect()
         };
         for (tag, pair) in pairs(&by_tag(old), &by_tag(new)) {
             let (_, variant) = pair.latest();

@@ -6,7 +6,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
-use super::parse::{skip_scalars, yaml_options};
+use super::parse::yaml_options;
+use super::scalars::skip_scalars;
 
 /// Each key or index of a document, with its line and what is below it.
 #[derive(Default)]

@@ -3,6 +3,8 @@
 mod git;
 mod lines;
 mod parse;
+mod scalars;
+mod words;
 
 use std::collections::BTreeMap;
 use std::fs;

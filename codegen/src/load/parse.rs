@@ -6,6 +6,8 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
+use super::scalars::skip_scalars;
+use super::words;
 use crate::error::{Error, Result};
 
 pub(crate) const MAX_DEPTH: usize = 64;
@@ -28,7 +30,7 @@ fn parse_as_written(shown: &str, text: &str) -> Result<Value> {
             .and_then(|()| serde_json::from_str(text))
             .map_err(|error| Error::new(shown, error, "mend the JSON there"))
     } else {
-        serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
+        parse_yaml(text).map_err(|error| {
             let remedy = format!(
                 "mend the YAML there: indent with spaces, nest at most {MAX_DEPTH} deep, and let \
                  aliases repeat at most {MAX_ALIASED_NODES} nodes"
@@ -36,6 +38,14 @@ fn parse_as_written(shown: &str, text: &str) -> Result<Value> {
             Error::new(shown, error, remedy)
         })
     }
+}
+
+fn parse_yaml(text: &str) -> std::result::Result<Value, serde_saphyr::Error> {
+    let mut document = serde_saphyr::from_str_with_options(text, yaml_options())?;
+    serde_saphyr::with_deserializer_from_str_with_options(text, yaml_options(), |input| {
+        words::restore(&mut document, input)
+    })?;
+    Ok(document)
 }
 
 pub(super) fn yaml_options() -> serde_saphyr::Options {
@@ -70,24 +80,6 @@ impl<'de> DeserializeSeed<'de> for Screen {
         input.deserialize_any(Self { depth: self.depth + 1 })
     }
 }
-
-/// Visitor methods that answer every scalar with the default value.
-macro_rules! skip_scalars {
-    () => {
-        skip_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
-        skip_scalars!(visit_str(&str), visit_unit());
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("any value")
-        }
-    };
-    ($($visit:ident($($scalar:ty)?)),*) => {$(
-        fn $visit<E>(self $(, _: $scalar)?) -> std::result::Result<Self::Value, E> {
-            Ok(Default::default())
-        }
-    )*};
-}
-pub(super) use skip_scalars;
 
 impl<'de> Visitor<'de> for Screen {
     type Value = ();

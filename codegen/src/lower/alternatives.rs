@@ -47,6 +47,7 @@ impl<'a> Lowering<'a> {
             let allows_null = |it: &Merged<'_>| it.kinds().is_some_and(|it| it.contains("null"));
             let leaves_it_open = whole.parts().all(|part| stated_kinds(part).is_none());
             nullable |= leaves.iter().any(allows_null) || leaves_it_open && allows_null(schema);
+            nullable |= whole.head().is_nullable();
             states_null |= stated_kinds(whole.head()).is_some_and(|kinds| kinds.contains("null"));
             leaves.retain(|leaf| leaf.kind().is_some() || leaf.kinds().is_none());
             states_null |= leaves.is_empty();
@@ -205,7 +206,13 @@ impl<'a> Lowering<'a> {
             (_, "integer") if lists(Value::is_i64) && is_named => Job::Enum(branches, rules),
             (_, "object" | "array") => match tags::find(self.index(), head, &branches) {
                 Some(tag) if kind == "object" => return self.tagged(head, tag, rules, naming),
-                _ => Job::Union(Choice::BestFit, name_by_content(self.index(), branches), rules),
+                _ => {
+                    if let Some(stated) = head.get("discriminator") {
+                        let note = "this is not followed, since a branch is no `$ref` to an object, or a mapping leads to no branch";
+                        self.note(&stated.place, note.to_owned());
+                    }
+                    Job::Union(Choice::BestFit, name_by_content(self.index(), branches), rules)
+                }
             },
             _ => {
                 let listed = values.iter().map(|(value, _)| value.value.clone()).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::lowering::Lowering;
-use super::merged::Merged;
+use super::merged::{Merged, json_type, stated_kinds};
 use super::node::{ENUM_NAMES, Node};
 use super::rules::{canonical, combine};
 use crate::model::{Kind, Listed, Rules};
@@ -49,6 +49,26 @@ impl<'a> Lowering<'a> {
             (Kind::Enum(self.listed(texts)), rules)
         } else {
             (Kind::Codes(self.listed(codes)), rules)
+        }
+    }
+
+    /// Notes each listed value that the `type` beside it rules out.
+    pub(super) fn note_impossible_values(&mut self, schema: &Merged<'a>) {
+        for part in schema.parts() {
+            let Some(kinds) = stated_kinds(part) else { continue };
+            for value in part.allowed() {
+                let is_allowed = kinds.contains(json_type(value.value))
+                    || value.value.is_number() && kinds.contains("number")
+                    || value.value.as_f64().is_some_and(|it| it.fract() == 0.0)
+                        && kinds.contains("integer");
+                if !is_allowed {
+                    let note = format!(
+                        "{:.60} is left out, since `type` does not allow it",
+                        value.value.to_string()
+                    );
+                    self.note(&value.place, note);
+                }
+            }
         }
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::node::Node;
-use super::refs::{Index, enclosing};
+use super::node::{Node, enclosing};
+use super::refs::Index;
 use crate::error::Faults;
 use crate::load::Sources;
 use crate::model::Place;

@@ -27,14 +27,15 @@ pub(super) fn json_type(value: &Value) -> &'static str {
 /// The JSON types that `node` itself allows, if it says.
 pub(super) fn stated_kinds(node: &Node<'_>) -> Option<BTreeSet<&'static str>> {
     let named = |name: &Value| JSON_TYPES.into_iter().find(|known| name == known);
-    match &node.value["type"] {
+    let kinds = match &node.value["type"] {
         _ if *node.value == false => Some(BTreeSet::new()),
         Value::Array(names) => Some(names.iter().filter_map(named).collect()),
         Value::Null if node.has("const") || node.has("enum") => {
             Some(node.allowed().iter().map(|value| json_type(value.value)).collect())
         }
         name => named(name).map(|name| BTreeSet::from([name])),
-    }
+    };
+    kinds.map(|kinds| kinds.into_iter().chain(node.is_nullable().then_some("null")).collect())
 }
 
 /// A member before its schemas are read.

@@ -4,6 +4,7 @@
 mod alternatives;
 mod catalog;
 mod cycles;
+mod discriminator;
 mod enums;
 mod excerpt;
 mod lists;
@@ -12,6 +13,7 @@ mod merged;
 mod node;
 mod objects;
 mod refs;
+mod resources;
 mod rules;
 mod shapes;
 mod tags;

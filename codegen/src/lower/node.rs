@@ -128,6 +128,11 @@ impl<'a> Node<'a> {
         ["oneOf", "anyOf"].into_iter().filter(has_forms).collect()
     }
 
+    /// OpenAPI's way to allow null.
+    pub(super) fn is_nullable(&self) -> bool {
+        self.value["nullable"] == true
+    }
+
     pub(super) fn deprecation(&self) -> Option<Deprecation> {
         (self.value["deprecated"] == true).then_some(Deprecation::Declared)
     }
@@ -145,4 +150,9 @@ impl<'a> Node<'a> {
     {
         self.value[RUST_NAME].as_str().unwrap_or(wire)
     }
+}
+
+/// `pointer`, and then the pointer of each value around it.
+pub(super) fn enclosing(pointer: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(pointer), |inner| inner.rsplit_once('/').map(|(outer, _)| outer))
 }

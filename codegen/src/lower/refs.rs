@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::node::Node;
+use super::node::{Node, enclosing};
+use super::resources::Resources;
 use crate::error::{Error, Faults, Result};
 use crate::load::{Sources, beside};
 use crate::model::Place;
@@ -53,10 +54,7 @@ pub(super) struct Definition<'a> {
 pub(super) struct Index<'a> {
     roots: BTreeMap<&'a str, Node<'a>>,
     unreadable: &'a BTreeMap<String, Error>,
-    /// The schemas that have an `$id`.
-    ids: BTreeMap<&'a str, Node<'a>>,
-    /// By path and name.
-    anchors: BTreeMap<(&'a str, &'a str), Node<'a>>,
+    resources: Resources<'a>,
     /// By path and JSON pointer.
     definitions: BTreeMap<(&'a str, String), Definition<'a>>,
     /// The key of each definition, by its Rust name.
@@ -91,8 +89,7 @@ impl<'a> Index<'a> {
         let mut index = Self {
             roots: BTreeMap::new(),
             unreadable: &sources.unreadable,
-            ids: BTreeMap::new(),
-            anchors: BTreeMap::new(),
+            resources: Resources::default(),
             definitions: BTreeMap::new(),
             keys: BTreeMap::new(),
             renamed: BTreeMap::new(),
@@ -106,7 +103,7 @@ impl<'a> Index<'a> {
             let root = Node { value: &document.root, path, place };
             let definitions = faults.note(definitions_of(&root, *path == sources.catalog));
             found.extend(definitions.into_iter().flatten());
-            index.find_names(&root);
+            index.resources.add_file(&root);
             index.roots.insert(path, root);
         }
         let wanted: Vec<_> =
@@ -125,20 +122,6 @@ impl<'a> Index<'a> {
             index.definitions.insert(key, Definition { naming, node });
         }
         index
-    }
-
-    /// Records the `$id`s and anchors at and below `node`.
-    fn find_names(&mut self, node: &Node<'a>) {
-        for key in ["$id", "$anchor", "$dynamicAnchor"] {
-            let Some(name) = node.value[key].as_str() else { continue };
-            match name.strip_prefix('#') {
-                None if key == "$id" => self.ids.insert(name.trim_end_matches('#'), node.clone()),
-                anchor => self.anchors.insert((node.path, anchor.unwrap_or(name)), node.clone()),
-            };
-        }
-        for inner in &node.containers() {
-            self.find_names(inner);
-        }
     }
 
     pub(super) fn root(&self, path: &str) -> Option<&Node<'a>> {
@@ -167,9 +150,8 @@ impl<'a> Index<'a> {
             "" => reference.path.to_owned(),
             _ => beside(reference.path, &percent_decode_str(file).decode_utf8_lossy()),
         };
-        let by_id = self.ids.get(file).filter(|_| !file.is_empty());
-        let root =
-            by_id.or_else(|| self.roots.get(&*path)).or_else(|| self.by_base(reference, file));
+        let in_file = self.roots.get(&*path);
+        let root = self.resources.find(reference, file).or(in_file);
         let root = root.ok_or_else(|| match self.unreadable.get(&path) {
             Some(error) => error.clone(),
             None => reference.place.error(
@@ -177,28 +159,17 @@ impl<'a> Index<'a> {
                 "put the schema into schemas/ and refer to it by a relative path",
             ),
         })?;
-        let found = (root.at(&fragment))
-            .or_else(|| self.anchors.get(&(root.path, &fragment)).cloned())
-            .or_else(|| self.resource(reference).filter(|_| file.is_empty())?.at(&fragment));
+        // Authors often give a definition an `$id`, and go on to point from the file's root.
+        let found = [root]
+            .into_iter()
+            .chain(in_file)
+            .find_map(|root| self.resources.within(root, &fragment));
         found.ok_or_else(|| {
             reference.place.error(
                 format!("{} names no definition", reference.value),
                 format!("point it at an entry of {}, or add that entry", root.place.file),
             )
         })
-    }
-
-    /// The innermost schema around `node` that has an `$id`.
-    fn resource(&self, node: &Node<'a>) -> Option<Node<'a>> {
-        let root = self.roots.get(node.path)?;
-        let mut around = enclosing(&node.place.pointer).filter_map(|pointer| root.at(pointer));
-        around.find(|outer| outer.value["$id"].as_str().is_some_and(|id| !id.starts_with('#')))
-    }
-
-    /// The schema whose `$id` is `file`, read against the `$id` around `reference`.
-    fn by_base(&self, reference: &Node<'a>, file: &str) -> Option<&Node<'a>> {
-        let base = self.resource(reference)?.value["$id"].as_str()?;
-        self.ids.get(&*beside(base, file))
     }
 
     /// The schema that `reference` names. One that is no definition is named as an inline type.
@@ -240,9 +211,4 @@ impl<'a> Index<'a> {
 pub(super) fn is_metaschema(reference: &Value) -> bool {
     let address = reference.as_str().and_then(|text| text.split_once("://"));
     address.is_some_and(|(_, rest)| rest.starts_with("json-schema.org/"))
-}
-
-/// `pointer`, and then the pointer of each value around it.
-pub(super) fn enclosing(pointer: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(pointer), |inner| inner.rsplit_once('/').map(|(outer, _)| outer))
 }

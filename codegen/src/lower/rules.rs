@@ -68,6 +68,8 @@ pub(super) fn rules<'a>(index: &Index<'a>, node: &Node<'a>, used: &[&str]) -> Ru
         let says_nothing = match key.as_str() {
             "minItems" | "minLength" | "minProperties" => value == 0,
             "uniqueItems" => value == false,
+            // The shape says it.
+            "nullable" => value.is_boolean(),
             "additionalProperties" | "items" => value == true,
             "required" => value.as_array().is_some_and(Vec::is_empty),
             _ => false,

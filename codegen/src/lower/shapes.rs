@@ -66,6 +66,12 @@ impl<'a> Lowering<'a> {
 
     /// The shape of the schema at `node`. If it needs a type of its own, that gets `naming`.
     pub(super) fn shape(&mut self, node: &Node<'a>, naming: &Naming) -> Shape {
+        let shape = self.shape_by_json_schema(node, naming);
+        let takes_null = matches!(shape.form, Form::Any | Form::Null);
+        Shape { nullable: shape.nullable || node.is_nullable() && !takes_null, ..shape }
+    }
+
+    fn shape_by_json_schema(&mut self, node: &Node<'a>, naming: &Naming) -> Shape {
         let (forms, conditions): (Vec<_>, Vec<_>) =
             node.list("allOf").into_iter().partition(Node::gives_a_form);
         let extends = |node: &Node<'_>| node.has("properties") || node.has("required");
@@ -129,6 +135,7 @@ impl<'a> Lowering<'a> {
         if schema.is_a_union() {
             return self.alternatives(schema, naming);
         }
+        self.note_impossible_values(schema);
         let Some(mut kinds) = schema.kinds() else {
             return match HAS_NO_FORM.iter().find(|key| schema.has(key)) {
                 Some(key) => self.kept_whole(schema, &format!("`{key}` has no Rust form")),

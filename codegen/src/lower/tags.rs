@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::discriminator;
 use super::lowering::Group;
 use super::merged::Merged;
 use super::node::Node;
@@ -30,6 +31,19 @@ struct Candidate<'a> {
 
 /// The best tag for `branches`, the alternatives of the union at `node`.
 pub(super) fn find<'a>(
+    index: &Index<'a>,
+    node: &Node<'a>,
+    branches: &[Merged<'a>],
+) -> Option<Tag<'a>> {
+    by_listed_values(index, node, branches).or_else(|| {
+        let stated = node.get("discriminator")?;
+        let member = stated.value["propertyName"].as_str()?;
+        let groups = discriminator::groups(index, &stated, branches)?;
+        Some(Tag { member, groups, is_plain: false, others: Vec::new() })
+    })
+}
+
+fn by_listed_values<'a>(
     index: &Index<'a>,
     node: &Node<'a>,
     branches: &[Merged<'a>],

@@ -70,6 +70,16 @@ fn two_spellings_of_one_schema_are_no_change() {
             json!({"type": ["string", "null"]}),
             json!({"anyOf": [{"type": "null"}, {"type": "string"}]}),
         ),
+        (json!({"type": ["string", "null"]}), json!({"type": "string", "nullable": true})),
+        (json!({"type": "string"}), json!({"type": "string", "nullable": false})),
+        (
+            json!({"anyOf": [{"type": "null"}, {"$ref": "#/$defs/Size"}]}),
+            json!({"allOf": [{"$ref": "#/$defs/Size"}], "nullable": true}),
+        ),
+        (
+            json!({"oneOf": [{"type": "null"}, {"type": "integer"}, {"type": "string"}]}),
+            json!({"oneOf": [{"type": "integer", "nullable": true}, {"type": "string"}]}),
+        ),
         (json!({"type": "object"}), json!({"type": "object", "additionalProperties": true})),
         (json!({"$ref": "#/$defs/Size"}), json!({"allOf": [{"$ref": "shop.json#/$defs/Size"}]})),
         (
@@ -126,4 +136,17 @@ fn the_docs_list_the_rules_as_they_are() {
         page.contains(&rules_table()),
         "paste the output of `bma-codegen rules` into docs/contract.md"
     );
+}
+
+#[test]
+fn a_variant_with_no_tag_is_found_again_by_its_members() {
+    let with = |required: &[&str]| {
+        let remote = json!({"type": "object", "required": required, "properties": {"host": {"type": "string"}, "port": {"type": "integer"}}});
+        let local = json!({"type": "object", "required": ["path"], "properties": {"path": {"type": "string"}}});
+        sample().with(&format!("{ORDER}/properties/note"), json!({"oneOf": [remote, local]}))
+    };
+    let report = with(&["host", "port"]).diff(&with(&["host"])).unwrap();
+    let rules = rules_of(&report);
+    assert!(rules.contains(&"member-made-optional"), "{rules:?}");
+    assert!(!rules.contains(&"type-changed") && !rules.contains(&"variant-removed"), "{rules:?}");
 }
