@@ -52,6 +52,10 @@ impl Postgres {
         self.port
     }
 
+    pub fn socket_folder(&self) -> &std::path::Path {
+        self.folder.path()
+    }
+
     /// Writes a file of the server's data folder, and gives its path.
     pub fn write(&self, name: &str, text: &str) -> PathBuf {
         let path = self.folder.path().join("data").join(name);
@@ -67,7 +71,8 @@ impl Postgres {
     }
 
     pub fn resume(&self) {
-        let options = format!("-p {} -h 127.0.0.1 -k ''", self.port);
+        let options =
+            format!("-p {} -h 127.0.0.1 -k '{}'", self.port, self.socket_folder().display());
         assert!(self.run("pg_ctl", &["start", "--wait", "--log=server.log", "-o", &options]));
     }
 

@@ -41,7 +41,8 @@ mod tests {
     #[test]
     fn many_tiny_values_are_refused_before_they_are_built() {
         let is_read = |count| {
-            let json = RawValue::from_string(format!("[{}0]", r#"{"a":0},"#.repeat(count))).unwrap();
+            let json =
+                RawValue::from_string(format!("[{}0]", r#"{"a":0},"#.repeat(count))).unwrap();
             parse::<serde_json::Value>(&json).is_ok()
         };
         assert_eq!((is_read(1_000), is_read(500_000)), (true, false));

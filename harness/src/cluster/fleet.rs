@@ -39,6 +39,9 @@ struct State {
     awaited: Option<BTreeSet<u64>>,
     /// How many in this process follow each.
     subscribers: BTreeMap<Topic, usize>,
+    /// By executor: the generation up to which its lease has run out. A paused process still
+    /// seems to be there, with all that it had.
+    lapsed: BTreeMap<String, u64>,
     last_loss: Option<Instant>,
     last_call: u64,
 }
@@ -150,14 +153,24 @@ impl Fleet {
         self.on_change.notify_waiters();
     }
 
-    /// The process with its newest connection.
+    pub(crate) fn set_lapsed(&self, lapsed: BTreeMap<String, u64>) {
+        let mut state = lock(&self.state);
+        if state.lapsed != lapsed {
+            state.lapsed = lapsed;
+            self.on_change.notify_waiters();
+        }
+    }
+
+    /// The process with its newest connection, while its lease lasts.
     pub(crate) fn locate(&self, executor_id: &str) -> Option<(u64, Presence)> {
         let state = lock(&self.state);
         let all = state
             .peers
             .iter()
             .filter_map(|(peer, it)| Some((*peer, it.executors.get(executor_id)?)));
-        all.max_by_key(|(_, presence)| presence.generation).map(|(peer, it)| (peer, it.clone()))
+        let lapsed = state.lapsed.get(executor_id);
+        let alive = all.filter(|(_, presence)| lapsed.is_none_or(|it| presence.generation > *it));
+        alive.max_by_key(|(_, presence)| presence.generation).map(|(peer, it)| (peer, it.clone()))
     }
 
     pub(crate) fn executor_ids(&self) -> BTreeSet<Arc<str>> {

@@ -41,12 +41,29 @@ struct Lease {
     /// The process of the executor that was asked to drain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     drained_process: Option<u64>,
+    /// The version that an expiry wrote, which is no sign of life.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expired_at: Option<u64>,
     #[serde(flatten)]
     unknown: Unknown,
 }
 
-/// Each absent executor's lease version, and for how many rounds it has stood.
-pub(crate) type Sightings = BTreeMap<String, (u64, u32)>;
+/// The leases of the executors that are not in this process.
+pub(crate) type Sightings = BTreeMap<String, Sighting>;
+
+pub(crate) struct Sighting {
+    version: u64,
+    /// For how long that has stood.
+    rounds: u32,
+    was_expired: bool,
+}
+
+impl Sighting {
+    /// If the lease has run out, no connection up to this generation is alive.
+    pub(crate) fn lapsed_generation(&self) -> Option<u64> {
+        (self.was_expired || self.rounds >= ROUNDS_TO_EXPIRE).then_some(self.version)
+    }
+}
 
 pub(crate) struct Taken {
     pub(crate) generation: u64,
@@ -239,6 +256,7 @@ impl Leases {
         let (version, mut lease) = self.load(executor_id).await?;
         let is_noted = sessions.is_subset(&lease.abandoned);
         lease.abandoned.extend(sessions.iter().cloned());
+        lease.expired_at = Some(version + 1);
         if lease.generation > generation
             || !(is_noted || self.save(executor_id, version + 1, &lease).await?)
         {
@@ -253,33 +271,35 @@ impl Leases {
     }
 
     /// One round of ending the turns that a dead process, or this one's last life, left open.
+    /// `claimed` are the executors that other processes say they have.
     pub(crate) async fn sweep(
         &self,
         earlier: &Sightings,
+        claimed: BTreeSet<Arc<str>>,
         is_here: impl Fn(&str) -> bool,
     ) -> Result<Sightings> {
         let open = self.logs.storage().open_sessions(None).await?;
         let absent: BTreeSet<_> = open
             .into_iter()
             .map(|(_, id)| id)
+            .chain(claimed.iter().map(Arc::to_string))
             .filter(|id| id != NO_EXECUTOR && !is_here(id))
             .collect();
         let mut seen = Sightings::new();
         for executor_id in absent {
-            if let Ok((version, _)) = self.load(&executor_id).await {
-                let unchanged = earlier.get(&executor_id).filter(|(then, _)| *then == version);
-                let rounds = unchanged.map_or(0, |(_, rounds)| rounds.saturating_add(1));
-                seen.insert(executor_id, (version, rounds));
+            if let Ok((version, lease)) = self.load(&executor_id).await {
+                let unchanged = earlier.get(&executor_id).filter(|then| then.version == version);
+                let rounds = unchanged.map_or(0, |then| then.rounds.saturating_add(1));
+                let was_expired = lease.expired_at == Some(version);
+                seen.insert(executor_id, Sighting { version, rounds, was_expired });
             }
         }
-        if seen.values().any(|(_, rounds)| *rounds > 0) {
+        if seen.values().any(|it| it.rounds > 0) {
             self.logs.storage().require_writable().await?;
         }
-        for (executor_id, (version, _)) in
-            seen.iter().filter(|(_, (_, rounds))| *rounds >= ROUNDS_TO_EXPIRE)
-        {
+        for (executor_id, it) in seen.iter().filter(|(_, it)| it.rounds >= ROUNDS_TO_EXPIRE) {
             // Each registration since then has a higher generation than this version.
-            let _ = self.expire(executor_id, *version, Loss::Crash).await;
+            let _ = self.expire(executor_id, it.version, Loss::Crash).await;
         }
         Ok(seen)
     }

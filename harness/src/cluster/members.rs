@@ -141,6 +141,7 @@ impl Members {
     /// In any process.
     pub(crate) fn ids(&self) -> BTreeSet<Arc<str>> {
         let mut ids = self.fleet.executor_ids();
+        ids.retain(|id| self.fleet.locate(id).is_some());
         ids.extend(lock(&self.connections).keys().cloned());
         ids
     }
@@ -225,8 +226,14 @@ async fn keep_sweeping(members: Weak<Members>) {
     let mut seen = Sightings::new();
     while let Some(members) = members.upgrade() {
         // If the store fails, nobody could renew a lease either, so every lease starts over.
-        seen =
-            members.leases.sweep(&seen, |id| members.get(id).is_some()).await.unwrap_or_default();
+        let claimed = members.fleet.executor_ids();
+        seen = members
+            .leases
+            .sweep(&seen, claimed, |id| members.get(id).is_some())
+            .await
+            .unwrap_or_default();
+        let lapsed = seen.iter().filter_map(|(id, it)| Some((id.clone(), it.lapsed_generation()?)));
+        members.fleet.set_lapsed(lapsed.collect());
         let _ = members.logs.erase_buried().await;
         let _ = feed::prune(members.logs.storage(), members.settings.feed_retention).await;
         members.logs.forget_unused();

@@ -14,8 +14,8 @@ use crate::ledger::history::{Page, PageBuilder, is_an_asked_close};
 use crate::ledger::owner::Caller;
 use crate::ledger::state::Ledger;
 
-/// A store bounds a read by the number of entries alone, and one can have 16 MiB. So a read takes
-/// many only after one whose entries were small.
+/// Someone else's store may bound a read by the number of entries alone, and one can have 16 MiB. So
+/// a read takes many only after one whose entries were small.
 const FEW: u64 = 16;
 const MANY: u64 = 496;
 const SMALL_BYTES: usize = 4 << 10;

@@ -18,10 +18,13 @@ use crate::ledger::owner::Caller;
 use crate::ledger::state::Ledger;
 use crate::ledger::{changes, listings};
 use crate::store::Commit;
+use crate::store::page::first_page;
 use crate::tasks::Tasks;
 
 /// A subscriber further behind than this reads the store.
 const LIVE_CAPACITY: usize = 256;
+/// A larger update takes several of those places, so that they hold 1 MiB beyond one update.
+const BYTES_PER_PLACE: usize = 4 << 10;
 /// A larger entry or delta is not held for a slow subscriber.
 const MAX_LIVE_BYTES: usize = 128 << 10;
 const MAX_CONFLICTS: usize = 32;
@@ -50,6 +53,8 @@ pub(crate) enum Live {
     /// The log is this long, or with `u64::MAX` has changed in a way that was not told. A commit
     /// that was given up on can land unannounced.
     Reached(u64),
+    /// Takes a place for the large update that follows.
+    Padding,
     Deleted,
 }
 
@@ -84,7 +89,11 @@ impl SessionLog {
 
     pub(crate) fn publish(&self, update: impl FnOnce() -> Live) {
         if let Some(live) = self.live.get() {
-            let _ = live.send(update());
+            let update = update();
+            if let Live::Delta(_, delta) = &update {
+                self.pad_for(delta.text.len());
+            }
+            let _ = live.send(update);
         }
     }
 
@@ -96,7 +105,8 @@ impl SessionLog {
     }
 
     pub(crate) async fn read(&self, from: u64, limit: usize) -> Result<Vec<Entry>> {
-        let page = self.records.read(from, limit).await?;
+        // Someone else's store may go by the limit alone.
+        let page = first_page(self.records.read(from, limit).await?, |json| json.len());
         Ok(page
             .iter()
             .zip(from..)
@@ -216,7 +226,11 @@ impl SessionLog {
                 self.tasks.queues().tell_of(self.id());
             }
             let first = Place { position: earlier.next_position(), ..end_of(&ledger) };
-            self.announce(first, now, records, size <= MAX_LIVE_BYTES);
+            let are_small = size <= MAX_LIVE_BYTES;
+            if are_small {
+                self.pad_for(size);
+            }
+            self.announce(first, now, records, are_small);
             for name in Vec::from_iter(earlier.turns().parked()) {
                 if ledger.turns().parked().all(|kept| kept != name) {
                     let _ = Box::pin(self.records.unpark(&name)).await;
@@ -226,6 +240,14 @@ impl SessionLog {
             return outcome;
         }
         Err(keeps_changing())
+    }
+
+    /// Comes before an update of this size.
+    fn pad_for(&self, bytes: usize) {
+        let Some(live) = self.live.get() else { return };
+        for _ in 0..bytes / BYTES_PER_PLACE {
+            let _ = live.send(Live::Padding);
+        }
     }
 
     fn announce(&self, first: Place, time: u64, records: Vec<Record>, are_small: bool) {

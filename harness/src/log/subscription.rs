@@ -178,6 +178,7 @@ impl Reader {
             Live::Delta(place, delta) => self.held = Some((place, Update::Delta(delta))),
             Live::Reached(length) => self.store_has_more |= length > self.position,
             Live::Deleted => return None,
+            Live::Padding => {}
         }
         Some(())
     }

@@ -22,7 +22,7 @@ use crate::store::{Commit, Committed};
 
 const MAX_CONFLICTS: usize = 32;
 const MAX_PAGE_BYTES: usize = 512 << 10;
-/// A store bounds a read by the number of entries alone, and one can have 16 MiB.
+/// Someone else's store may bound a read by the number of entries alone, and one can have 16 MiB.
 const READ_AT_A_TIME: usize = 16;
 
 /// A `WorkingLogReadResult` whose entries pass through unread.

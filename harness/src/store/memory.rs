@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use bma_executor_rpc::debug_as;
 use bma_executor_rpc::sync::lock;
 
+use super::page::first_page;
 use super::traits::{
     Commit, Committed, Listed, Listing, NewEntry, Store, StoreError, Stretch, Versioned,
 };
@@ -129,7 +130,7 @@ impl Store for MemoryStore {
         let tables = lock(&self.0);
         let from = usize::try_from(from).unwrap_or(usize::MAX);
         let rest = tables.sessions.get(id).and_then(|stored| stored.log.get(from..));
-        Ok(rest.unwrap_or_default().iter().take(limit).cloned().collect())
+        Ok(first_page(rest.unwrap_or_default().iter().take(limit).cloned(), |json| json.len()))
     }
 
     async fn find(&self, id: &str, key: &str) -> Result<Option<u64>, StoreError> {

@@ -3,6 +3,7 @@
 
 mod conformance;
 mod memory;
+pub(crate) mod page;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod relay;

@@ -10,6 +10,7 @@ use rusqlite::{
 };
 use tokio::sync::Semaphore;
 
+use super::page::first_page;
 use super::sql::{
     CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, change, listed, signed, text, text_pairs,
     versioned,
@@ -120,15 +121,21 @@ impl SqliteStore {
         values: impl Params + Send + 'static,
         read: fn(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>, StoreError> {
+        self.with_statement(sql, move |statement| statement.query_map(values, read)?.collect())
+            .await
+    }
+
+    async fn with_statement<T: Send + 'static>(
+        &self,
+        sql: &'static str,
+        query: impl FnOnce(&mut rusqlite::Statement<'_>) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
         let _place = self.readers.places.acquire().await;
         let readers = self.readers.clone();
         let rows = unblock(move || -> Result<_, Cause> {
             let idle = lock(&readers.idle).pop();
             let connection = idle.map_or_else(|| connect(&readers.file), Ok)?;
-            let rows = connection
-                .prepare_cached(sql)?
-                .query_map(values, read)?
-                .collect::<Result<_, _>>()?;
+            let rows = query(&mut *connection.prepare_cached(sql)?)?;
             lock(&readers.idle).push(connection);
             Ok(rows)
         });
@@ -151,9 +158,12 @@ impl Store for SqliteStore {
     }
 
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
-        let rows = self
-            .select(READ_ENTRIES, (blob(id), signed(from), signed(limit as u64)), |row| row.get(0))
-            .await?;
+        let values = (blob(id), signed(from), signed(limit as u64));
+        let rows = self.with_statement(READ_ENTRIES, |statement| {
+            let rows = statement.query_map(values, |row| row.get(0))?;
+            first_page(rows, |row| row.as_ref().map_or(0, Vec::len)).into_iter().collect()
+        });
+        let rows: Vec<Vec<u8>> = rows.await?;
         rows.into_iter().map(|json| text(json).map(Arc::from)).collect()
     }
 

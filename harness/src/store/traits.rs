@@ -32,7 +32,8 @@ pub trait Store: Send + Sync + 'static {
     fn commit(&self, commit: Commit) -> impl Future<Output = Result<Committed, StoreError>> + Send;
 
     /// The entries from position `from` on, in order: at most `limit`, and at least one if there
-    /// is one.
+    /// is one. An entry can have 16 MiB, so end the page with the one that takes it to 256 KiB, as
+    /// the stores here do.
     ///
     /// # Errors
     /// When the store cannot answer now.

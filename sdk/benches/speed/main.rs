@@ -8,6 +8,7 @@ mod feed;
 mod fleet;
 mod footprint;
 mod history;
+mod large;
 mod long;
 mod ours;
 mod resume;
@@ -216,6 +217,14 @@ fn main() -> Result<()> {
             eprintln!("left out PostgreSQL: set BMA_BENCH_POSTGRES to a scratch database's URL")
         }
     }
+    compare(
+        [
+            ("Large entries: MiB read for a history, against served", "2 or less"),
+            ("Large entries: MiB read for a stalled subscriber, against one entry", "3 or less"),
+        ],
+        large::reads,
+        || Ok([large::ENTRIES as f64, 1.0]),
+    )?;
     let read_from_the_store = std::cell::Cell::new(0.0);
     compare(
         [("History of 10,000 entries, ms, against the store", "2 or less")],

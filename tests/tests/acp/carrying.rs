@@ -86,5 +86,4 @@ async fn a_skill_goes_before_the_prompt() {
     let config = serde_json::from_value(json!({"input_skills": [skill]})).unwrap();
     let events = rig.say(UserMessage::from("recall").with_config(config)).await;
     assert_eq!(events[0], "Follow the skill \"Letters\" for this message:\nabc\nrecall");
-    
 }

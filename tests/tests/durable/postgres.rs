@@ -75,7 +75,8 @@ async fn no_error_repeats_the_password() {
     for (url, kind) in [
         ("postgres://me:hunter2@127.0.0.1:0/db", ErrorKind::Storage),
         ("postgres://127.0.0.1:0/db?sslmode=hunter2", ErrorKind::Invalid),
-        ("postgres://me:hunter2?x=@127.0.0.1:0/db", ErrorKind::Invalid),
+        ("postgres://me:hunter2?x=@127.0.0.1:0/db", ErrorKind::Storage),
+        ("postgres://me:hunter2/x@127.0.0.1:0/db", ErrorKind::Invalid),
     ] {
         let error = PostgresStore::connect(url).await.unwrap_err();
         assert!(error.kind() == kind && !error.to_string().contains("hunter2"), "{error:?}");

@@ -1,13 +1,16 @@
 //! Two harnesses on one store act as one.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use bma_executor_sdk::harness::{Harness, Update};
 use bma_executor_sdk::protocol::types::{JsonRpcErrorCode, TurnCancelParams};
 use bma_executor_sdk::{ErrorKind, Result};
-use bma_tests::{FaultyStore, RawPeer};
+use bma_tests::{Fault, FaultyStore, RawPeer};
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::sdk::guards::{harness_with, open_turn};
+use crate::sdk::pool::join;
 use crate::sdk::seconds;
 
 pub(crate) fn two_harnesses() -> (FaultyStore, Harness, Harness) {
@@ -119,4 +122,31 @@ async fn a_newer_connection_in_the_other_process_closes_the_older_at_once() {
     older.closed().await;
     assert!(began.elapsed() < seconds(1));
     open_turn(&first, &mut newer, "s").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_pool_passes_over_an_executor_whose_process_does_not_renew_its_lease() -> Result<()> {
+    static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+    // The holder's renewals hang, while the record of an expiry is taken.
+    let store = FaultyStore::new(|commit| {
+        let is_renewal = &*commit.id == "executor:a"
+            && !commit.state.contains(&format!("\"expired_at\":{}", commit.version));
+        (is_renewal && IS_PAUSED.load(Ordering::Relaxed)).then_some(Fault::Fail)
+    });
+    let (holder, other) = (harness_with(store.in_process(0)), harness_with(store.in_process(1)));
+    let _roomy = join(&holder, "a", 100).await;
+    let _small = join(&other, "b", 20).await;
+    other.wait_for("a").await?;
+    assert_eq!(other.pool().session("first").send("wait").await?.executor_id, "a");
+
+    IS_PAUSED.store(true, Ordering::Relaxed);
+    sleep(seconds(120)).await;
+    for round in 0..10 {
+        assert_eq!(other.pool().session(&format!("s{round}")).send("hi").await?.executor_id, "b");
+        sleep(seconds(20)).await;
+    }
+    IS_PAUSED.store(false, Ordering::Relaxed);
+    sleep(seconds(60)).await;
+    assert_eq!(other.pool().session("last").send("hi").await?.executor_id, "a");
+    Ok(())
 }

@@ -11,8 +11,9 @@ use bma_executor_rpc::time::Backoff;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::pool::{self, Failure, Listener, PATIENCE};
-use super::url::Server;
+use super::failure::Failure;
+use super::pool::{self, Listener, PATIENCE};
+use super::server::Server;
 
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 const IS_SHARED: &str = "SELECT pg_try_advisory_xact_lock_shared(1112359283, 2)";

@@ -13,8 +13,9 @@ use bma_executor_rpc::sync::lock;
 use bma_executor_rpc::time::Backoff;
 use tokio::time::sleep;
 
-use super::pool::{Failure, Listener, PATIENCE, Pool};
-use super::url::Server;
+use super::failure::Failure;
+use super::pool::{Listener, PATIENCE, Pool};
+use super::server::Server;
 
 /// A notice is `<origin> <JSON list of ids>`, and without the list means any.
 const NOTIFY: &str = "SELECT pg_notify('bma_entries', $1)";

@@ -2,10 +2,13 @@
 
 mod company;
 mod envelope;
+mod failure;
 mod growth;
+mod passwords;
 mod pool;
 mod relay;
 mod schema;
+mod server;
 pub(super) mod store;
 mod tls;
 mod url;

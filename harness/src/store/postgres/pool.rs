@@ -1,21 +1,20 @@
 //! Connections that are kept only for as long as the server answers on them.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bma_executor_rpc::sync::lock;
 use tokio::sync::{Semaphore, mpsc};
-use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Notification, Row, SimpleQueryMessage, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::url::Server;
+use super::failure::Failure;
+use super::server::Server;
 
 /// How long the server may leave a statement unanswered.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -26,66 +25,31 @@ const WAITING_NOTICES: usize = 1024;
 /// The server gives up before we do, so that no backend is left waiting. Every statement has an
 /// index, which a plan made while a table was tiny would pass over for good. A bitmap scan would
 /// visit each ended turn again until a vacuum. What the URL's
-/// `options` set stays.
+/// `options` set stays, but for the isolation level, on which the statements rely.
 const SESSION_SETTINGS: &str = "
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('lock_timeout', '3s'), ('statement_timeout', '14s'),
         ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10'),
         ('tcp_keepalives_count', '3'), ('enable_seqscan', 'off'), ('jit', 'off'),
         ('enable_bitmapscan', 'off'), ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off')
-    ) AS ours (name, wanted) USING (name) WHERE source <> 'client'";
+    ) AS ours (name, wanted) USING (name) WHERE source <> 'client';
+    SET default_transaction_isolation = 'read committed'";
+/// Whether a commit of a store waits for a synchronous standby, and its caller has given up. Its
+/// backend ends when the standby answers. Ending it sooner would show a commit that is not
+/// replicated, and a retry would then be acked as a repeat.
+const IS_STALLED: &str = r"
+    SELECT FROM pg_stat_activity
+    WHERE wait_event = 'SyncRep' AND datname = current_database() AND query LIKE '%bma\_%'
+    AND now() - query_start > coalesce(nullif(current_setting('statement_timeout'), '0'), '14s')::interval";
 /// `bma_entries` has two indexes with `id`, and a tiny table does not tell them apart.
 const READER_SETTINGS: &str = "SET plan_cache_mode = force_custom_plan";
-
-/// It keeps nothing of the server's detail, which can quote a row.
-#[derive(Debug)]
-pub(super) struct Failure {
-    message: String,
-    code: Option<SqlState>,
-}
-
-impl Failure {
-    pub(super) fn new(what: impl Into<String>) -> Self {
-        Self { message: what.into(), code: None }
-    }
-
-    pub(super) fn code(&self) -> Option<&SqlState> {
-        self.code.as_ref()
-    }
-}
-
-impl From<tokio_postgres::Error> for Failure {
-    fn from(error: tokio_postgres::Error) -> Self {
-        match (error.as_db_error(), std::error::Error::source(&error)) {
-            (Some(refusal), _) => {
-                Self { message: refusal.message().into(), code: Some(refusal.code().clone()) }
-            }
-            (None, Some(cause)) => Self::new(format!("{error}: {cause}")),
-            (None, None) => Self::new(error.to_string()),
-        }
-    }
-}
-
-impl From<Elapsed> for Failure {
-    fn from(_: Elapsed) -> Self {
-        Self::new("the server did not answer in time")
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Failure {}
 
 /// The socket closes when the task's handle is dropped.
 pub(super) async fn connect(
     server: &Server,
     notices: Option<mpsc::Sender<Notification>>,
 ) -> Result<(Client, AbortOnDropHandle<()>), Failure> {
-    let (client, mut connection) = timeout(server.patience(), server.connect()).await??;
+    let (client, mut connection) = server.connect().await?;
     let task = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
             if let (AsyncMessage::Notification(notice), Some(notices)) = (message, &notices) {
@@ -137,6 +101,7 @@ struct Connection {
     client: Client,
     statements: HashMap<&'static str, Statement>,
     last_answer: Instant,
+    has_written: bool,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -181,7 +146,38 @@ impl Pool {
         values: &[&(dyn ToSql + Sync)],
     ) -> Result<Vec<Row>, Failure> {
         let _place = timeout(PATIENCE, self.places.acquire()).await?;
+        self.run(self.take().await?, sql, values).await
+    }
+
+    /// As [`query`](Self::query), but no new connection joins a wait for a standby that has stalled.
+    pub(super) async fn write(
+        &self,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, Failure> {
+        let _place = timeout(PATIENCE, self.places.acquire()).await?;
         let mut connection = self.take().await?;
+        if !connection.has_written
+            && !timeout(PATIENCE, connection.query(IS_STALLED, &[])).await??.is_empty()
+        {
+            self.keep(connection);
+            return Err(Failure::new("a synchronous standby does not answer"));
+        }
+        connection.has_written = true;
+        self.run(connection, sql, values).await
+    }
+
+    fn keep(&self, mut connection: Connection) {
+        connection.last_answer = Instant::now();
+        lock(&self.idle).push(connection);
+    }
+
+    async fn run(
+        &self,
+        mut connection: Connection,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, Failure> {
         let rows = timeout(PATIENCE, connection.query(sql, values)).await;
         let rows = rows.map_err(Failure::from).and_then(|rows| Ok(rows?));
         // After any other failure the server may be a standby now, or gone, and so for the rest.
@@ -189,8 +185,7 @@ impl Pool {
             code.code().starts_with("23") || *code == SqlState::LOCK_NOT_AVAILABLE
         };
         if rows.as_ref().err().is_none_or(|failure| failure.code().is_some_and(is_about_the_data)) {
-            connection.last_answer = Instant::now();
-            lock(&self.idle).push(connection);
+            self.keep(connection);
         } else {
             lock(&self.idle).clear();
         }
@@ -209,6 +204,12 @@ impl Pool {
         if self.is_for_reading {
             timeout(PATIENCE, client.batch_execute(READER_SETTINGS)).await??;
         }
-        Ok(Connection { client, statements: HashMap::new(), last_answer: Instant::now(), _task })
+        Ok(Connection {
+            client,
+            statements: HashMap::new(),
+            last_answer: Instant::now(),
+            has_written: false,
+            _task,
+        })
     }
 }

@@ -13,8 +13,9 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::Notification;
 
 use super::envelope::{Channel, Keys, Parts};
-use super::pool::{Failure, Listener, PATIENCE, Pool};
-use super::url::Server;
+use super::failure::Failure;
+use super::pool::{Listener, PATIENCE, Pool};
+use super::server::Server;
 use crate::store::relay::{Letter, Relay};
 
 const NOTIFY: &str = "SELECT pg_notify($1, '')";
@@ -55,7 +56,7 @@ pub(super) async fn run(server: &Server, pool: &Pool, relay: &Relay) -> Result<(
     listener.execute(&format!("LISTEN {EVERYONE}; SELECT pg_advisory_lock({id})")).await?;
     let join =
         "WITH joined AS (INSERT INTO bma_processes VALUES ($1, $2)) SELECT pg_notify($3, '')";
-    pool.query(join, &[&id, &keys.public_key().as_slice(), &EVERYONE]).await?;
+    pool.write(join, &[&id, &keys.public_key().as_slice(), &EVERYONE]).await?;
 
     let links =
         Links { pool, relay, keys, channels: Default::default(), on_bounce: Default::default() };
@@ -75,7 +76,7 @@ pub(super) async fn run(server: &Server, pool: &Pool, relay: &Relay) -> Result<(
 impl Links<'_> {
     async fn call_the_roll(&self) -> Result<(), Failure> {
         let mut present = BTreeMap::<u64, Vec<u8>>::new();
-        for row in self.pool.query(ROLL_CALL, &[]).await? {
+        for row in self.pool.write(ROLL_CALL, &[]).await? {
             present.insert(row.try_get::<_, i64>(0)?.cast_unsigned(), row.try_get(1)?);
         }
         present

@@ -2,7 +2,7 @@
 
 use tokio_postgres::Client;
 
-use super::pool::Failure;
+use super::failure::Failure;
 
 /// Step `n` takes version `n` to `n + 1`. Steps are only ever added.
 const MIGRATIONS: &[&str] = &[

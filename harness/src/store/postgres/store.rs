@@ -10,8 +10,9 @@ use tokio_postgres::types::ToSql;
 use super::company::Company;
 use super::growth::Growth;
 use super::pool::{self, Pool};
-use super::url::Server;
+use super::server::Server;
 use super::{relay, schema};
+use crate::store::page::PAGE_BYTES;
 use crate::store::relay::Relay;
 use crate::store::sql::{
     CommitQueue, ERASED_AT_A_TIME, GroupWriter, Outcome, change, listed, signed, text, text_pairs,
@@ -52,6 +53,13 @@ const WRITE_GROUP: &str = "
     )
     INSERT INTO bma_entries SELECT * FROM unnest($7::bytea[], $8::bigint[], $9::bytea[], $10::bytea[])
     WHERE (SELECT count(*) FROM made) >= 0";
+
+/// The server knows a large value's length without reading it.
+const READ_PAGE: &str = "
+    SELECT json FROM (
+        SELECT position, json, sum(octet_length(json)) OVER (ORDER BY position) AS bytes_so_far
+        FROM bma_entries WHERE id = $1 AND position >= $2 ORDER BY position LIMIT $3
+    ) AS page WHERE bytes_so_far - octet_length(json) < $4 ORDER BY position";
 
 /// The state's lock keeps two who erase in step.
 const ERASE: &str = "
@@ -108,7 +116,15 @@ impl PostgresStore {
     }
 
     async fn place_changes(&self) -> Result<(), StoreError> {
-        self.select("SELECT bma_place_changes()", &[], |_| Ok(())).await.map(drop)
+        self.write("SELECT bma_place_changes()", &[]).await.map(drop)
+    }
+
+    async fn write(
+        &self,
+        sql: &'static str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, StoreError> {
+        self.readers.write(sql, values).await.map_err(StoreError::unavailable)
     }
 
     async fn select<T>(
@@ -134,11 +150,15 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, id: &str, from: u64, limit: usize) -> Result<Vec<Arc<str>>, StoreError> {
-        let sql = "SELECT json FROM bma_entries WHERE id = $1 AND position >= $2
-                   ORDER BY position LIMIT $3";
         let from = signed(from);
         let limit = signed(limit as u64);
-        let rows = self.select(sql, &[&id.as_bytes(), &from, &limit], |row| row.try_get(0)).await?;
+        let rows = self
+            .select(
+                READ_PAGE,
+                &[&id.as_bytes(), &from, &limit, &signed(PAGE_BYTES as u64)],
+                |row| row.try_get(0),
+            )
+            .await?;
         rows.into_iter().map(|json| text(json).map(Arc::from)).collect()
     }
 
@@ -208,7 +228,7 @@ impl Store for PostgresStore {
 
     async fn prune_feed(&self, before: u64) -> Result<(), StoreError> {
         let sql = "DELETE FROM bma_changes WHERE position < $1";
-        self.select(sql, &[&signed(before)], |_| Ok(())).await.map(drop)
+        self.write(sql, &[&signed(before)]).await.map(drop)
     }
 
     fn can_erase(&self) -> bool {
@@ -218,9 +238,9 @@ impl Store for PostgresStore {
     async fn erase(&self, id: &str, version: u64) -> Result<bool, StoreError> {
         let values: [&(dyn ToSql + Sync); 3] =
             [&id.as_bytes(), &signed(version), &ERASED_AT_A_TIME];
-        let has_more = self.select(ERASE, &values, |row| row.try_get(0)).await;
+        let rows = self.write(ERASE, &values).await;
         self.growth.note([id]);
-        Ok(has_more?.pop() == Some(true))
+        rows?.first().map_or(Ok(false), |row| row.try_get(0)).map_err(StoreError::unavailable)
     }
 
     async fn relay(&self, relay: &Relay) -> Result<(), StoreError> {
@@ -276,7 +296,7 @@ impl GroupWriter for Writer {
             SqlState::NOT_NULL_VIOLATION,
             SqlState::T_R_DEADLOCK_DETECTED,
         ];
-        let outcome = match self.connection.query(WRITE_GROUP, &values).await {
+        let outcome = match self.connection.write(WRITE_GROUP, &values).await {
             Err(failure) if failure.code().is_some_and(|code| conflicts.contains(code)) => {
                 return Ok(Committed::Conflict);
             }

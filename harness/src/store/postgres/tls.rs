@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bma_executor_rpc::tls;
 use tokio_postgres::config::SslMode;
+
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
@@ -11,16 +12,23 @@ use tokio_rustls::rustls::client::danger::{
 use tokio_rustls::rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::pki_types::{
+    CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{
     CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
+use webpki::RawPublicKeyEntity;
+use x509_cert::der::oid::db::rfc5280::ID_CE_SUBJECT_ALT_NAME;
+use x509_cert::der::{Decode, Encode};
+use x509_cert::{Certificate, TbsCertificate, Version};
 
 const SYSTEM: &str = "system";
 
 pub(super) struct TlsSettings {
-    mode: SslMode,
+    /// In the order in which they are tried.
+    modes: &'static [SslMode],
     /// A file, or [`SYSTEM`]. Without any, the link is encrypted and the server is not checked.
     roots: Option<String>,
     checks_name: bool,
@@ -36,31 +44,33 @@ impl TlsSettings {
         let is_system = roots.as_deref() == Some(SYSTEM);
         let asked = take("sslmode").map(|mode| mode.to_ascii_lowercase());
         let asked = asked.as_deref().unwrap_or(if is_system { "verify-full" } else { "prefer" });
-        let mode = match asked {
-            "verify-full" => SslMode::Require,
+        let modes: &[_] = match asked {
+            "verify-full" => &[SslMode::Require],
             // Anyone can get a certificate from a public CA, so only its name proves anything.
             _ if is_system => return Err("`sslrootcert=system` needs `sslmode=verify-full`".into()),
             "verify-ca" if roots.is_none() => {
                 return Err("`sslmode=verify-ca` needs `sslrootcert`".into());
             }
-            "verify-ca" | "require" => SslMode::Require,
-            "prefer" | "allow" => SslMode::Prefer,
-            "disable" => SslMode::Disable,
+            "verify-ca" | "require" => &[SslMode::Require],
+            "prefer" => &[SslMode::Prefer, SslMode::Disable],
+            "allow" => &[SslMode::Disable, SslMode::Require],
+            "disable" => &[SslMode::Disable],
             _ => return Err("`sslmode` has no such value".into()),
         };
         let checks_name = asked == "verify-full";
-        roots = roots.filter(|_| mode == SslMode::Require).or(checks_name.then(|| SYSTEM.into()));
+        roots =
+            roots.filter(|_| modes == [SslMode::Require]).or(checks_name.then(|| SYSTEM.into()));
         let identity = match (take("sslcert"), take("sslkey")) {
             (Some(_), None) | (None, Some(_)) => {
                 return Err("`sslcert` and `sslkey` go together".into());
             }
-            (certificate, key) => certificate.zip(key).filter(|_| mode != SslMode::Disable),
+            (certificate, key) => certificate.zip(key).filter(|_| modes != [SslMode::Disable]),
         };
-        Ok(Self { mode, roots, checks_name, identity })
+        Ok(Self { modes, roots, checks_name, identity })
     }
 
-    pub(super) fn mode(&self) -> SslMode {
-        self.mode
+    pub(super) fn modes(&self) -> &'static [SslMode] {
+        self.modes
     }
 
     pub(super) fn connector(self) -> Result<MakeRustlsConnect, String> {
@@ -105,6 +115,24 @@ fn certificates(name: &str, file: &str) -> Result<Vec<CertificateDer<'static>>, 
     tls::certificates(&read(name, file)?).ok_or(format!("`{name}` holds no PEM certificates"))
 }
 
+fn fields_of(certificate: &CertificateDer<'_>) -> Result<TbsCertificate, Error> {
+    Ok(Certificate::from_der(certificate)
+        .map_err(|_| CertificateError::BadEncoding)?
+        .tbs_certificate)
+}
+
+/// rustls reads no certificate of version 1, which PostgreSQL's manual makes, but it takes a bare key.
+fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, Error> {
+    let key = fields_of(certificate)?.subject_public_key_info.to_der();
+    Ok(key.map_err(|_| CertificateError::BadEncoding)?.into())
+}
+
+fn to_reissue(flaw: &str) -> Error {
+    Error::General(format!(
+        "the server's certificate {flaw}, and cannot be verified: issue it again with a subjectAltName"
+    ))
+}
+
 #[derive(Debug)]
 struct Verifier {
     roots: Option<RootCertStore>,
@@ -124,6 +152,10 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(roots) = &self.roots {
+            let fields = fields_of(own)?;
+            if fields.version == Version::V1 {
+                return Err(to_reissue("is of X.509 version 1"));
+            }
             let parsed = ParsedCertificate::try_from(own)?;
             let algorithms = self.algorithms.all;
             match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, algorithms)
@@ -134,6 +166,10 @@ impl ServerCertVerifier for Verifier {
                 verdict => verdict?,
             }
             if self.checks_name {
+                let mut extensions = fields.extensions.iter().flatten();
+                if !extensions.any(|it| it.extn_id == ID_CE_SUBJECT_ALT_NAME) {
+                    return Err(to_reissue("names its host in the CN alone"));
+                }
                 verify_server_name(&parsed, name)?;
             }
         }
@@ -146,7 +182,16 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        let key = public_key(certificate)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let schemes =
+            self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
+        let is_signed =
+            algorithms.any(|it| key.verify_signature(*it, message, signature.signature()).is_ok());
+        is_signed
+            .then(HandshakeSignatureValid::assertion)
+            .ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -155,7 +200,12 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls13_signature_with_raw_key(
+            message,
+            &public_key(certificate)?,
+            signature,
+            &self.algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -3,19 +3,13 @@
 use std::collections::BTreeMap;
 use std::env::VarError;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use bma_executor_rpc::ids::trimmed;
 use bma_executor_rpc::{Error, ErrorKind, Result};
 use percent_encoding::percent_decode_str;
-use tokio_postgres::tls::MakeTlsConnect;
-use tokio_postgres::{Client, Config, Connection, Socket};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_postgres::Config;
 
-use super::tls::TlsSettings;
-
-type Settings = BTreeMap<String, String>;
-type TlsStream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
+pub(super) type Settings = BTreeMap<String, String>;
 
 /// The settings that a variable stands in for. Of libpq's others, `PGTZ`, `PGDATESTYLE`, `PGGEQO` and
 /// `PGLOCALEDIR` bear on none of our statements, and the rest only on a service or on GSSAPI.
@@ -62,50 +56,44 @@ const DEFAULTS: [(&str, &str); 4] = [
 ];
 const SOCKET_FOLDERS: [&str; 3] = ["/var/run/postgresql", "/private/tmp", "/tmp"];
 
-pub(super) struct Server {
-    config: Config,
-    tls: MakeRustlsConnect,
+/// What the URL, the variables and the defaults say together.
+pub(super) fn settings_of(url: &str) -> Result<Settings> {
+    let mut settings = read_url(trimmed(url)).ok_or_else(|| invalid("it is malformed"))?;
+    add_variables(&mut settings, std::env::var)?;
+    for (name, value) in DEFAULTS {
+        settings.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    }
+    Ok(settings)
 }
 
-impl Server {
-    pub(super) fn from_url(url: &str) -> Result<Self> {
-        let mut settings = read_url(trimmed(url)).ok_or_else(|| invalid("it is malformed"))?;
-        add_variables(&mut settings, std::env::var)?;
-        for (name, value) in DEFAULTS {
-            settings.entry(name.to_owned()).or_insert_with(|| value.to_owned());
-        }
-        if !settings.contains_key("host") {
-            let port = settings.get("port").map_or("5432", String::as_str);
-            let has_socket =
-                |folder: &&str| PathBuf::from(format!("{folder}/.s.PGSQL.{port}")).exists();
-            let local = SOCKET_FOLDERS.into_iter().find(has_socket).unwrap_or("localhost");
-            let host = settings.get("hostaddr").map_or(local, String::as_str).to_owned();
-            settings.insert("host".to_owned(), host);
-        }
-        let tls = TlsSettings::take_from(|name| settings.remove(name)).map_err(invalid)?;
-        let passfile = settings.remove("passfile").map(PathBuf::from);
-        let mut config = to_config(&settings)?;
-        config.ssl_mode(tls.mode());
-        if config.get_password().is_none()
-            && let Some(file) = passfile.or_else(|| Some(std::env::home_dir()?.join(".pgpass")))
-            && let Some(password) = find_password(&read_private(&file), &settings)
-        {
-            config.password(password);
-        }
-        Ok(Self { config, tls: tls.connector().map_err(invalid)? })
+/// The settings once for each host, with its own address and port.
+pub(super) fn for_each_host(settings: &Settings) -> Result<Vec<Settings>> {
+    let list = |name| settings.get(name).map_or(Vec::new(), |all| all.split(',').collect());
+    let (hosts, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+    let count = hosts.len().max(addresses.len()).max(1);
+    if [hosts.len(), addresses.len()].iter().any(|it| ![0, count].contains(it))
+        || ![0, 1, count].contains(&ports.len())
+    {
+        return Err(invalid("its lists of hosts, addresses and ports differ in length"));
     }
+    let one = |at: usize| {
+        let given = |value: &&str| !value.is_empty();
+        let port = ports.get(at).or(ports.first()).copied().filter(given).unwrap_or("5432");
+        let address = addresses.get(at).copied().filter(given);
+        let host =
+            hosts.get(at).copied().filter(given).or(address).unwrap_or_else(|| local_host(port));
+        let mut own = settings.clone();
+        own.remove("hostaddr");
+        own.extend(address.map(|address| ("hostaddr".to_owned(), address.to_owned())));
+        own.extend([("host".to_owned(), host.to_owned()), ("port".to_owned(), port.to_owned())]);
+        own
+    };
+    Ok((0..count).map(one).collect())
+}
 
-    /// How long it may take to connect to one of the hosts.
-    pub(super) fn patience(&self) -> Duration {
-        let each = self.config.get_connect_timeout().copied().unwrap_or(Duration::from_secs(10));
-        each.saturating_mul(self.config.get_hosts().len() as u32).saturating_add(each / 2)
-    }
-
-    pub(super) async fn connect(
-        &self,
-    ) -> Result<(Client, Connection<Socket, TlsStream>), tokio_postgres::Error> {
-        self.config.connect(self.tls.clone()).await
-    }
+fn local_host(port: &str) -> &'static str {
+    let has_socket = |folder: &&str| PathBuf::from(format!("{folder}/.s.PGSQL.{port}")).exists();
+    SOCKET_FOLDERS.into_iter().find(has_socket).unwrap_or("localhost")
 }
 
 /// The URL goes first.
@@ -136,14 +124,18 @@ fn unsupported(name: &str) -> Error {
 }
 
 /// No value is quoted: any part of a URL can be the password, if that was not escaped.
-fn invalid(cause: impl std::fmt::Display) -> Error {
+pub(super) fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Invalid, format!("cannot use the PostgreSQL URL: {cause}"))
 }
 
 /// tokio-postgres reads URLs too, but takes none that names a CA or asks to verify one.
 fn read_url(url: &str) -> Option<Settings> {
     let rest = url.split_once("://")?.1;
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    // A `?` in the login begins no query.
+    let login_end = rest.split('/').next()?.find('@').unwrap_or(0);
+    let query_start = rest[login_end..].find('?').map_or(rest.len(), |at| login_end + at);
+    let (rest, query) = rest.split_at(query_start);
+    let query = query.trim_start_matches('?');
     let (authority, dbname) = rest.split_once('/').unwrap_or((rest, ""));
     let (login, addresses) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
@@ -177,7 +169,7 @@ fn read_url(url: &str) -> Option<Settings> {
     Some(settings)
 }
 
-fn to_config(settings: &Settings) -> Result<Config> {
+pub(super) fn to_config(settings: &Settings) -> Result<Config> {
     let mut text = String::new();
     for (name, value) in settings {
         let value = match (name.as_str(), value.as_str()) {
@@ -202,38 +194,6 @@ fn to_config(settings: &Settings) -> Result<Config> {
         text += &setting;
     }
     text.parse().map_err(|_| invalid("it is malformed"))
-}
-
-/// Empty if the file is missing, or others can read it.
-fn read_private(file: &std::path::Path) -> String {
-    #[cfg(unix)]
-    if file.metadata().is_ok_and(|about| std::os::unix::fs::MetadataExt::mode(&about) & 0o77 != 0) {
-        tracing::warn!(?file, "the password file is not used, since others can read it");
-        return String::new();
-    }
-    std::fs::read_to_string(file).unwrap_or_default()
-}
-
-/// The password of the first line of a `.pgpass` that fits the first host.
-fn find_password(lines: &str, settings: &Settings) -> Option<String> {
-    let user = settings.get("user").cloned().or_else(|| std::env::var("USER").ok())?;
-    let first = |name| settings.get(name)?.split(',').next().filter(|value| !value.is_empty());
-    let host = first("host").filter(|host| !host.starts_with('/')).unwrap_or("localhost");
-    let dbname = settings.get("dbname").unwrap_or(&user);
-    let wanted = [host, first("port").unwrap_or("5432"), dbname, &user];
-    lines.trim_start_matches('\u{feff}').lines().find_map(|line| {
-        let mut fields = vec![String::new()];
-        let mut letters = line.chars();
-        while let Some(letter) = letters.next() {
-            match letter {
-                ':' => fields.push(String::new()),
-                '\\' => fields.last_mut()?.extend(letters.next()),
-                _ => fields.last_mut()?.push(letter),
-            }
-        }
-        let fits = fields.iter().zip(wanted).all(|(field, value)| field == "*" || field == value);
-        fields.get(4).filter(|_| fits).cloned()
-    })
 }
 
 #[cfg(test)]
@@ -271,10 +231,11 @@ mod tests {
     }
 
     #[test]
-    fn a_password_comes_from_the_first_line_that_fits() {
-        let settings = read_url("postgres://me@h/db").unwrap();
-        let lines = "# a note\r\nh:1:*:*:other\r\n*:5432:db:me:a\\:b\r\n*:*:*:*:last";
-        assert_eq!(find_password(lines, &settings).as_deref(), Some("a:b"));
-        assert_eq!(find_password("h:5432:db:you:x", &settings), None);
+    fn a_question_mark_in_the_login_begins_no_query() {
+        let settings = read_url("postgres://me:a?b=c@h?application_name=x@y").unwrap();
+        assert_eq!(
+            ["password", "host", "application_name"].map(|name| &*settings[name]),
+            ["a?b=c", "h", "x@y"]
+        );
     }
 }
