@@ -317,7 +317,8 @@ async fn converse(
     turn: &Turn,
     shelf: &Shelf,
 ) -> Result<(), AgentError> {
-    let (agent, id) = (conversation.agent().clone(), conversation.id().clone());
+    let agent = conversation.agent().clone();
+    let id = conversation.id().clone();
     let can = &agent.hello().agent_capabilities.prompt_capabilities;
     let mut next = Some(turn.params().input.clone());
     while let Some(input) = next {

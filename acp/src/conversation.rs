@@ -205,7 +205,8 @@ async fn make(agent: &Agent, setup: &Setup) -> Result<SessionId, AgentError> {
 
 /// Says whether the agent has a way to. A resume is preferred, since a load replays all.
 async fn restore(agent: &Agent, id: &SessionId, setup: &Setup) -> Result<bool, AgentError> {
-    let (can, (system, servers)) = (&agent.hello().agent_capabilities, setup.parts_for(agent));
+    let can = &agent.hello().agent_capabilities;
+    let (system, servers) = setup.parts_for(agent);
     let restored = id.clone();
     let begin = move |offer: Option<Offer>, inbox: &Inbox| {
         inbox.begin_session(&restored, Settings::new(offer.unwrap_or_default()))

@@ -14,7 +14,8 @@ const MAX_TOOL_BYTES: usize = 4 << 10;
 
 /// A page at a time, so that a history of any length fits.
 pub(crate) async fn of(turn: &Turn) -> Result<Option<String>> {
-    let (mut pages, mut past) = (turn.history_pages(), Past::default());
+    let mut pages = turn.history_pages();
+    let mut past = Past::default();
     while let Some(page) = pages.next().await? {
         for item in &page {
             past.push(item);

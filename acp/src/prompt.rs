@@ -37,7 +37,8 @@ pub(crate) async fn run(
     let mut on_heard = Some(on_heard);
     let mut heard = || on_heard.take().map_or((), |on_heard| on_heard());
     let mailbox = agent.inbox().open(id);
-    let (on_answer, on_failure) = (CancellationToken::new(), CancellationToken::new());
+    let on_answer = CancellationToken::new();
+    let on_failure = CancellationToken::new();
 
     let answer = async {
         let _answered = on_answer.drop_guard_ref();
@@ -97,7 +98,8 @@ async fn record(
     on_answer: &CancellationToken,
     mut heard: impl FnMut(),
 ) -> Result<Option<Tokens>, AgentError> {
-    let (mut transcript, mut recorder) = (Transcript::default(), Recorder::new(turn));
+    let mut transcript = Transcript::default();
+    let mut recorder = Recorder::new(turn);
     let mut is_answered = false;
     let outcome = loop {
         let due = transcript.due().map(Instant::from_std);

@@ -230,7 +230,8 @@ impl Supplier for QueueSupplier {
     fn supply<'a>(&'a self, turn: &'a InterruptedTurn) -> BoxFuture<'a, Result<Option<Supplied>>> {
         Box::pin(async move {
             let Some(mut resumption) = self.hooks.resumption(turn).await? else { return Ok(None) };
-            let (metadata, members) = (resumption.metadata.take(), self.members.clone());
+            let metadata = resumption.metadata.take();
+            let members = self.members.clone();
             let admits = move |id: &str| {
                 let executor = members.upgrade().map(|it| Executor::new(Remote::new(&it, id)));
                 executor.is_some_and(|executor| resumption.admits(&executor))

@@ -41,7 +41,9 @@ mod bridge {
     /// What makes another process's span a child of this one, if this is being exported.
     pub fn traceparent_for(span: &Span) -> Option<String> {
         let ids = span.context().span().span_context().clone();
-        let (trace, parent, flags) = (ids.trace_id(), ids.span_id(), ids.trace_flags());
+        let trace = ids.trace_id();
+        let parent = ids.span_id();
+        let flags = ids.trace_flags();
         ids.is_valid().then(|| format!("00-{trace}-{parent}-{flags:02x}"))
     }
 

@@ -41,9 +41,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
 }
 
 async fn compare_turns(server: &Running, harness: &Harness) -> Result<(), Box<dyn Error>> {
-    let (hosted, embedded) = (server.new_session().await, harness.pool().session("s"));
-    let (mut events, mut updates) = (server.follow(&hosted, "").await, embedded.subscribe(0));
-    let (mut through_http, mut through_send) = (Vec::new(), Vec::new());
+    let hosted = server.new_session().await;
+    let embedded = harness.pool().session("s");
+    let mut events = server.follow(&hosted, "").await;
+    let mut updates = embedded.subscribe(0);
+    let mut through_http = Vec::new();
+    let mut through_send = Vec::new();
     for _ in 0..TURNS {
         let start = Instant::now();
         server.send(&hosted, message("Hi")).await;
@@ -55,7 +58,8 @@ async fn compare_turns(server: &Running, harness: &Harness) -> Result<(), Box<dy
         while updates.next().await.ok_or("the harness has stopped")?.turn_outcome().is_none() {}
         through_send.push(start.elapsed());
     }
-    let (ours, baseline) = (median(through_http), median(through_send));
+    let ours = median(through_http);
+    let baseline = median(through_send);
     println!(
         "A turn: {ours:.2?} through HTTP, {baseline:.2?} through send, ratio {:.2}",
         ours.div_duration_f64(baseline)

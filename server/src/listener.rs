@@ -28,7 +28,8 @@ pub(crate) async fn serve(mut socket: TcpListener, router: Router, stopping: Can
     while let Some(Ok(place)) = stopping.run_until_cancelled(places.clone().acquire_owned()).await
         && let Some((stream, _)) = stopping.run_until_cancelled(Listener::accept(&mut socket)).await
     {
-        let (router, stopping) = (router.clone(), stopping.clone());
+        let router = router.clone();
+        let stopping = stopping.clone();
         tokio::spawn(async move {
             if let Err(error) = converse(stream, router, stopping).await {
                 tracing::debug!(%error, "a connection failed");

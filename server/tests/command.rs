@@ -46,8 +46,8 @@ async fn a_turn_goes_on_after_sigterm_though_a_reader_was_stuck() {
         let mut server = Running::start(&mut command(folder.path()), "127.0.0.1:0").await;
         join(&server);
         let session = server.new_session().await;
-        let (_stuck, mut events) =
-            (server.follow(&session, "").await, server.follow(&session, "").await);
+        let _stuck = server.follow(&session, "").await;
+        let mut events = server.follow(&session, "").await;
         server.send(&session, message("flood")).await;
         let idle = next_of(&mut events, "session.status_idle").await;
         let pid = server.child.id().unwrap().to_string();

@@ -9,7 +9,9 @@ use super::*;
 
 /// Plays updates of the call `c`. `ask` and `wait` stand for a request and for a second.
 fn play(script: &[(&str, Value)]) -> Vec<Step> {
-    let (mut transcript, mut now, mut steps) = (Transcript::default(), Instant::now(), Vec::new());
+    let mut transcript = Transcript::default();
+    let mut now = Instant::now();
+    let mut steps = Vec::new();
     for (kind, mut update) in script.iter().cloned() {
         update["toolCallId"] = json!("c");
         update["sessionUpdate"] = json!(kind);
@@ -62,8 +64,9 @@ const EDITED: &str = "/f\n@@ -2 +2 @@\n-b\n+B";
 
 #[test]
 fn events_keep_the_agents_order() {
-    let (call, ask, wait) =
-        (("tool_call", json!({"title": "sh"})), ("ask", json!({})), ("wait", json!({})));
+    let call = ("tool_call", json!({"title": "sh"}));
+    let ask = ("ask", json!({}));
+    let wait = ("wait", json!({}));
     let plan =
         ("plan", json!({"entries": [{"content": "go", "priority": "low", "status": "pending"}]}));
     let odd = ("agent_message_chunk", json!({"content": {"type": "hologram"}}));

@@ -69,7 +69,9 @@ fn this_program() -> io::Result<PathBuf> {
 
 /// Gives the guard's last line.
 async fn log(reports: OwnedReadHalf) -> Option<String> {
-    let (mut reports, mut line, mut ending) = (BufReader::new(reports), Vec::new(), None);
+    let mut reports = BufReader::new(reports);
+    let mut line = Vec::new();
+    let mut ending = None;
     while let Ok(1..) = (&mut reports).take(MAX_LOG_LINE_BYTES).read_until(b'\n', &mut line).await {
         let text = String::from_utf8_lossy(&line);
         match text.trim_end().strip_prefix(ENDING_MARK) {

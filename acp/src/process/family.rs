@@ -92,7 +92,8 @@ fn descendants() -> Vec<Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     let mut others: Vec<(Pid, Pid)> = pids.filter_map(|pid| Some((pid, parent_of(pid)?))).collect();
-    let (mut found, mut parents) = (Vec::new(), vec![process::getpid()]);
+    let mut found = Vec::new();
+    let mut parents = vec![process::getpid()];
     while let Some(parent) = parents.pop() {
         for (child, _) in others.extract_if(.., |(_, its_parent)| *its_parent == parent) {
             found.push(child);

@@ -44,7 +44,8 @@ impl Toolbox {
             .args(vec!["--relay-tools".to_owned(), "--".to_owned(), socket.display().to_string()])
             .env(vec![EnvVariable::new(relay::SECRET_VARIABLE, &secret)]);
 
-        let (handler, on_drop) = (Arc::new(Handler::new(tools)), CancellationToken::new());
+        let handler = Arc::new(Handler::new(tools));
+        let on_drop = CancellationToken::new();
         tokio::spawn(listen(UnixListener::bind(socket)?, secret, handler.clone(), on_drop.clone()));
         Ok(Self {
             handler,

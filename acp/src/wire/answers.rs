@@ -82,7 +82,8 @@ impl Usage {
     /// them apart, and then the total has room for them.
     pub(crate) fn into_tokens(self) -> Tokens {
         let count = |tokens: Option<u32>| u64::from(tokens.unwrap_or_default());
-        let (mut input, mut output) = (u64::from(self.input_tokens), u64::from(self.output_tokens));
+        let mut input = u64::from(self.input_tokens);
+        let mut output = u64::from(self.output_tokens);
         let cached = count(self.cached_read_tokens) + count(self.cached_write_tokens);
         if input + output + cached <= count(self.total_tokens) {
             input += cached;

@@ -25,8 +25,10 @@ pub(crate) enum Message {
 pub(crate) fn messages_in(line: &[u8]) -> Vec<Message> {
     let text = String::from_utf8_lossy(line);
     let text = mend_surrogates(&text);
-    let (mut rest, mut false_starts) = (&*text, 0);
-    let (mut messages, mut first_broken) = (Vec::new(), None);
+    let mut rest = &*text;
+    let mut false_starts = 0;
+    let mut messages = Vec::new();
+    let mut first_broken = None;
     while false_starts < MAX_FALSE_STARTS
         && let Some(start) = rest.find('{')
     {

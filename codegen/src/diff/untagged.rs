@@ -27,19 +27,21 @@ pub(super) fn renamed<'c>(
     old: (&'c Contract, &'c Union),
     new: (&'c Contract, &'c Union),
 ) -> BTreeMap<&'c str, &'c str> {
-    let (gone, added) = (changed(old, new.1), changed(new, old.1));
+    let gone = changed(old, new.1);
+    let added = changed(new, old.1);
     let mut pairs = Vec::new();
     for (old_name, before) in &gone {
         for (new_name, after) in &added {
-            let (common, differing) =
-                (before.intersection(after).count(), before.symmetric_difference(after).count());
+            let common = before.intersection(after).count();
+            let differing = before.symmetric_difference(after).count();
             if common >= differing {
                 pairs.push((Reverse(common), differing, *old_name, *new_name));
             }
         }
     }
     pairs.sort();
-    let (mut renamed, mut taken) = (BTreeMap::new(), BTreeSet::new());
+    let mut renamed = BTreeMap::new();
+    let mut taken = BTreeSet::new();
     for (_, _, old_name, new_name) in pairs {
         if !renamed.contains_key(old_name) && taken.insert(new_name) {
             renamed.insert(old_name, new_name);

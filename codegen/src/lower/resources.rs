@@ -42,8 +42,9 @@ impl<'a> Resources<'a> {
             let id = id.trim_end_matches('#');
             let own = Resource { node: node.clone(), address: around.resolve(id) };
             self.by_address.entry(id.to_owned()).or_insert_with(|| node.clone());
-            self.by_address
-                .extend(own.address.clone().map(|address| (address.into(), node.clone())));
+            if let Some(address) = &own.address {
+                self.by_address.insert(address.to_string(), node.clone());
+            }
             self.by_place.insert((node.path, node.place.pointer.clone()), own.clone());
             own
         });

@@ -122,7 +122,8 @@ pub(super) fn allow_unasked(interaction_id: &str, ledger: &mut Ledger, draft: &m
     if store::<m::InteractionResponse>(&answer, ledger, draft).is_none()
         && let Some(place) = ledger.waits_mut().answer_mut(interaction_id, WaitKind::Interaction)
     {
-        let (position, digest) = (draft.next_position(), digest("", &answer));
+        let position = draft.next_position();
+        let digest = digest("", &answer);
         *place = Some(LoggedAnswer { position, digest, attempts: Attempts::new("", 0) });
         draft.append(Record::InteractionAnswered(answer.into()), None);
     }

@@ -45,7 +45,8 @@ impl List<'_> {
 
 /// What a step that made `ledger` out of `earlier` changes in the lists.
 pub(crate) fn between(earlier: &Ledger, ledger: &Ledger) -> Vec<Listing> {
-    let (earlier, facts) = (Facts::of(earlier), Facts::of(ledger));
+    let earlier = Facts::of(earlier);
+    let facts = Facts::of(ledger);
     if earlier == facts {
         return Vec::new();
     }

@@ -84,7 +84,8 @@ async fn read(
     (rank, id): &Cursor,
     limit: usize,
 ) -> Result<Vec<Listed>> {
-    let (storage, after) = (members.logs().storage(), (*rank, id.as_str()));
+    let storage = members.logs().storage();
+    let after = (*rank, id.as_str());
     match list.map(List::name) {
         Some(list) => {
             storage
@@ -189,7 +190,8 @@ pub(crate) async fn delete_all(members: &Arc<Members>, filter: &SessionFilter) -
     removal::require_erase(members)?;
     // An order in which no session moves.
     let filter = &filter.clone().order(SessionOrder::Oldest);
-    let (mut after, mut count) = (None, 0);
+    let mut after = None;
+    let mut count = 0;
     loop {
         let page = find(members, filter, after.as_deref(), STRETCH).await?;
         let deletes = stream::iter(page.sessions).map(|session| async move {

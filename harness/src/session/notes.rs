@@ -11,7 +11,8 @@ use crate::log::logs::Logs;
 
 pub(super) async fn add(logs: &Arc<Logs>, session_id: &str, note: Note) -> Result<Entry> {
     require_ids([session_id])?;
-    let (key, note) = (note_key(note.key()), Arc::new(note));
+    let key = note_key(note.key());
+    let note = Arc::new(note);
     let position = logs.change(session_id, |_, draft| {
         draft.position_of(key.clone()).unwrap_or_else(|| {
             let position = draft.next_position();

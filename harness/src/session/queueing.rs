@@ -161,7 +161,8 @@ impl Held<'_> {
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        let (logs, session_id) = (self.members.logs().clone(), self.session_id.clone());
+        let logs = self.members.logs().clone();
+        let session_id = self.session_id.clone();
         let dropped = DroppedMessage::new(&self.input_id, DropCause::SenderGone, None);
         self.members.logs().tasks().spawn(async move {
             // If the store fails, it goes when its renewals have been missed for a lease.

@@ -126,7 +126,8 @@ impl<'a> Sending<'a> {
     /// The turn that the message is for, unless it is to start its own.
     fn turn_to_steer<'l>(&mut self, ledger: &'l Ledger) -> Result<Option<&'l str>> {
         let conflict = |why| Error::refused(Code::CONFLICT, why);
-        let (input_id, turns) = (&self.start.input_id, ledger.turns());
+        let input_id = &self.start.input_id;
+        let turns = ledger.turns();
         let is_queued = ledger.queue().has(input_id);
         let Manner::Sent { delivery, may_steer_anyway } = self.manner else {
             return match ledger.next_to_start() {

@@ -8,7 +8,8 @@ pub(crate) fn first_page<T>(
     entries: impl IntoIterator<Item = T>,
     length: impl Fn(&T) -> usize,
 ) -> Vec<T> {
-    let (mut page, mut bytes) = (Vec::new(), 0);
+    let mut page = Vec::new();
+    let mut bytes = 0;
     for entry in entries {
         bytes += length(&entry);
         page.push(entry);

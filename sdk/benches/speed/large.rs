@@ -82,7 +82,8 @@ impl AgentHandler for Verbose {
 /// The MiB read for the history, and for a subscriber that takes one entry and no more.
 pub(crate) fn reads() -> Result<[f64; 2]> {
     block_on(async {
-        let (folder, bytes_read) = (folder()?, Arc::<AtomicUsize>::default());
+        let folder = folder()?;
+        let bytes_read = Arc::<AtomicUsize>::default();
         let store = SqliteStore::open(folder.path().join("store")).await?;
         let harness =
             Harness::builder(Counting { store, bytes_read: bytes_read.clone() }).build()?;

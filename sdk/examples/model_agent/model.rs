@@ -50,7 +50,8 @@ async fn post(
         let (asked_pause, error) = match post.json(request).send().await {
             Ok(response) if response.status().is_success() => return Ok(response),
             Ok(response) => {
-                let (pause, status) = (retry_after(&response), response.status().as_u16());
+                let pause = retry_after(&response);
+                let status = response.status().as_u16();
                 (pause, refusal(status.into(), &response.text().await.unwrap_or_default()))
             }
             Err(error) => (None, unreachable(error)),

@@ -73,7 +73,8 @@ pub(crate) async fn list(
     let limit = limit_within(wanted.limit, 100, 1..=1000)?;
     let first = wanted.page.as_deref().map(str::parse::<Place>).transpose();
     let first = first.map_err(|_| ApiError::invalid("`page` is no `next_page` of this list"))?;
-    let (order, end) = (wanted.order.unwrap_or(Order::Asc), hosted.info().next_position);
+    let order = wanted.order.unwrap_or(Order::Asc);
+    let end = hosted.info().next_position;
     let places = match order {
         Order::Asc => first.unwrap_or(Place::new(0, 0))..=Place::new(end, 0),
         Order::Desc => Place::new(0, 0)..=first.unwrap_or(Place::new(end, 0)),
@@ -81,7 +82,8 @@ pub(crate) async fn list(
     let positions = places.start().position..end.min(places.end().position.saturating_add(1));
 
     let mut reader = Reader::new(hosted.session(), positions, order);
-    let (mut data, mut bytes) = (Vec::new(), 0);
+    let mut data = Vec::new();
+    let mut bytes = 0;
     while let Some((place, event)) = reader.next().await? {
         if !places.contains(&place) || !wanted.admits(&event) {
             continue;

@@ -66,7 +66,8 @@ pub(crate) async fn list(
     State(app): State<App>,
     Query(wanted): Query<Wanted>,
 ) -> Result<Json<Page<SessionObject>>> {
-    let (harness, filter) = (app.harness(), wanted.filter()?);
+    let harness = app.harness();
+    let filter = wanted.filter()?;
     let limit = limit_within(wanted.limit, 20, 1..=100)?;
     let page = harness.find_sessions(&filter, wanted.page.as_deref(), limit).await?;
     // A client takes a cursor to mean that there is more.

@@ -17,8 +17,9 @@ use crate::error::{ApiError, Result};
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) async fn observe(State(app): State<App>, request: Request, next: Next) -> Response {
-    let (method, path, start) =
-        (request.method().clone(), request.uri().path().to_owned(), Instant::now());
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
+    let start = Instant::now();
     let response = next.run(request).await;
     app.count_response(response.status());
     tracing::debug!(%method, ?path, status = response.status().as_u16(), took = ?start.elapsed(), "answered");

@@ -110,8 +110,9 @@ impl Hosted {
             labels::check_title(title.as_deref().unwrap_or_default())?;
             changes.insert(labels::TITLE.to_owned(), title);
         }
-        let (mut merged, mut set, mut removed) =
-            (self.info.labels.clone(), Labels::new(), Vec::new());
+        let mut merged = self.info.labels.clone();
+        let mut set = Labels::new();
+        let mut removed = Vec::new();
         for (key, value) in changes {
             merged.remove(&key);
             match value {

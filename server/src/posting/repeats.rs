@@ -26,7 +26,8 @@ pub(super) async fn note(session: &Session, attempt: &Attempt) -> Result<u64> {
 
 /// Looks past other POSTs too, since another client may have sent one between two attempts.
 async fn first_like(session: &Session, attempt: &Attempt, position: u64) -> Result<u64> {
-    let (mut earlier, mut first) = (Backwards::before(session, position), position);
+    let mut earlier = Backwards::before(session, position);
+    let mut first = position;
     while let Some(entry) = earlier.next().await?
         && entry.stored_at >= Some(earliest_retried())
     {

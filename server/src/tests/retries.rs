@@ -75,10 +75,8 @@ async fn a_key_gets_its_first_answer() {
     let made = service.call(keyed("/v1/sessions", "k"), new.clone()).await;
     let session = format!("/v1/sessions/{}", made.1["id"].as_str().unwrap());
     settle().await;
-    let (path, events) = (
-        format!("{session}/events"),
-        json!({"events": [{"type": "user.interrupt"}, message("a")]}),
-    );
+    let path = format!("{session}/events");
+    let events = json!({"events": [{"type": "user.interrupt"}, message("a")]});
     let sent = service.call(keyed(&path, "l"), events.clone()).await;
     let renamed = service.call(keyed(&session, "m"), json!({"title": "one"})).await;
     service.call(post(&session), json!({"title": "two"})).await;

@@ -51,7 +51,8 @@ async fn a_silent_host_is_passed_over_and_each_host_has_its_own_password() {
     server.crash();
     server.resume();
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (silent, port) = (listener.local_addr().unwrap().port(), server.port());
+    let silent = listener.local_addr().unwrap().port();
+    let port = server.port();
     let passwords = server.write("passwords", &format!("*:{silent}:*:*:other\n*:{port}:*:*:a?b"));
     let hosts = format!("127.0.0.1:{silent},localhost:{port}");
     let url = format!(

@@ -69,7 +69,9 @@ async fn a_commit_that_is_held_open_holds_up_no_other_and_is_not_skipped_by_the_
     let Some(server) = Postgres::start("the feed's order") else { return Ok(()) };
     let url = server.url();
     let open = async || Result::<_>::Ok(Harness::new(PostgresStore::connect(&url).await?));
-    let (slow, quick, reader) = (open().await?, open().await?, open().await?);
+    let slow = open().await?;
+    let quick = open().await?;
+    let reader = open().await?;
     let holder = execute(&server, HOLD).await;
     let held = tokio::spawn(async move { slow.pool().session("slow").send(later("one")).await });
     in_time(async { while holder.query(IS_HELD, &[]).await.unwrap().is_empty() {} }).await;

@@ -133,7 +133,8 @@ async fn the_pool_passes_over_an_executor_whose_process_does_not_renew_its_lease
             && !commit.state.contains(&format!("\"expired_at\":{}", commit.version));
         (is_renewal && IS_PAUSED.load(Ordering::Relaxed)).then_some(Fault::Fail)
     });
-    let (holder, other) = (harness_with(store.in_process(0)), harness_with(store.in_process(1)));
+    let holder = harness_with(store.in_process(0));
+    let other = harness_with(store.in_process(1));
     let _roomy = join(&holder, "a", 100).await;
     let _small = join(&other, "b", 20).await;
     other.wait_for("a").await?;

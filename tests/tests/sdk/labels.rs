@@ -11,7 +11,8 @@ use crate::sdk::seconds;
 
 /// In pages of two.
 async fn ids(harness: &Harness, filter: SessionFilter) -> Result<Vec<String>> {
-    let (mut ids, mut after) = (Vec::new(), None);
+    let mut ids = Vec::new();
+    let mut after = None;
     loop {
         let page = harness.find_sessions(&filter, after.as_deref(), 2).await?;
         ids.extend(page.sessions.into_iter().map(|session| session.id));

@@ -28,7 +28,8 @@ async fn a_turn_is_one_trace_from_send_to_its_tool_calls_also_through_the_queue(
         spans.iter().find(|it| it.span_context.span_id() == span.parent_span_id).unwrap()
     };
     let tool = spans.iter().find(|span| span.name == "execute_tool bash").unwrap();
-    let (turn, send) = (parent_of(tool), parent_of(parent_of(tool)));
+    let turn = parent_of(tool);
+    let send = parent_of(parent_of(tool));
     assert_eq!(
         (&*turn.name, &*send.name, &send.span_kind),
         ("invoke_agent", "invoke_agent", &SpanKind::Client)

@@ -58,7 +58,9 @@ pub async fn read_the_feed(world: Arc<World>, changes: Arc<Mutex<Vec<Change>>>, 
 
 /// Each message has started a turn once and in its order, or the log says that it was dropped.
 pub fn check_the_queue(log: &[Entry], withdrawn: &[String], totals: &mut Totals) {
-    let (mut queue, mut started, mut dropped) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut queue = Vec::new();
+    let mut started = Vec::new();
+    let mut dropped = BTreeSet::new();
     for (position, entry) in log.iter().enumerate() {
         match &entry.record {
             Record::Queued(message) => queue.push(&message.input_id),
@@ -107,7 +109,8 @@ pub fn check_the_feed(session_id: &str, log: &[Entry], changes: &Mutex<Vec<Chang
         }
         _ => None,
     });
-    let (mut seen, mut open) = (Vec::new(), BTreeSet::new());
+    let mut seen = Vec::new();
+    let mut open = BTreeSet::new();
     for change in &changes {
         match &change.kind {
             ChangeKind::WaitEnded { id } | ChangeKind::MessageLeftQueue { input_id: id } => {

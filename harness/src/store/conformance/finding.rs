@@ -6,7 +6,8 @@ use super::{expect, state, step};
 use crate::store::{Commit, Listed, Listing, Store, StoreError, Stretch};
 
 pub(super) async fn lists_follow_commits(store: &impl Store) -> Result<(), StoreError> {
-    let (list, prefix) = (&new_id("check"), new_id("check"));
+    let list = &new_id("check");
+    let prefix = new_id("check");
     let id = |name: &str| format!("{prefix}{name}");
     let rising = Stretch { list, is_rising: true, after: (0, ""), limit: 9 };
     if store.list_in(rising).await.is_err_and(|error| error.is_unsupported()) {

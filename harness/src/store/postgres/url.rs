@@ -69,7 +69,9 @@ pub(super) fn settings_of(url: &str) -> Result<Settings> {
 /// The settings once for each host, with its own address and port.
 pub(super) fn for_each_host(settings: &Settings) -> Result<Vec<Settings>> {
     let list = |name| settings.get(name).map_or(Vec::new(), |all| all.split(',').collect());
-    let (hosts, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+    let hosts = list("host");
+    let addresses = list("hostaddr");
+    let ports = list("port");
     let count = hosts.len().max(addresses.len()).max(1);
     if [hosts.len(), addresses.len()].iter().any(|it| ![0, count].contains(it))
         || ![0, 1, count].contains(&ports.len())
@@ -84,8 +86,11 @@ pub(super) fn for_each_host(settings: &Settings) -> Result<Vec<Settings>> {
             hosts.get(at).copied().filter(given).or(address).unwrap_or_else(|| local_host(port));
         let mut own = settings.clone();
         own.remove("hostaddr");
-        own.extend(address.map(|address| ("hostaddr".to_owned(), address.to_owned())));
-        own.extend([("host".to_owned(), host.to_owned()), ("port".to_owned(), port.to_owned())]);
+        if let Some(address) = address {
+            own.insert("hostaddr".to_owned(), address.to_owned());
+        }
+        own.insert("host".to_owned(), host.to_owned());
+        own.insert("port".to_owned(), port.to_owned());
         own
     };
     Ok((0..count).map(one).collect())
