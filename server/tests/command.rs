@@ -35,6 +35,16 @@ fn join(server: &Running) {
     tokio::spawn(client.serve_agent(agent(asker), capability()).run());
 }
 
+/// An answer is refused with 503 until its agent has connected again.
+async fn wait_for_the_agent(server: &Running) -> reqwest::Result<()> {
+    loop {
+        let metrics = server.request(Method::GET, "/metrics").send().await?;
+        if metrics.text().await?.lines().any(|line| line == "bma_executors 1") {
+            return Ok(());
+        }
+    }
+}
+
 fn allow(idle: &Value) -> Value {
     json!({"type": "user.tool_confirmation", "tool_use_id": idle["stop_reason"]["event_ids"][0], "result": "allow"})
 }
@@ -64,6 +74,7 @@ async fn a_turn_goes_on_after_sigterm_though_a_reader_was_stuck() {
         let back = Running::start(&mut command(folder.path()), &server.address).await;
         assert_eq!((&back.token, &back.api_key), (&server.token, &server.api_key));
         let mut events = back.follow(&session, idle["id"].as_str().unwrap()).await;
+        wait_for_the_agent(&back).await.unwrap();
         back.send(&session, allow(&idle)).await;
         next_of(&mut events, "agent.message").await
     };
@@ -105,6 +116,7 @@ async fn a_stream_lasts_through_the_death_of_the_store_and_of_the_agents_copy() 
         a.child.kill().await.unwrap();
         postgres.resume();
         let a = start(&a.address).await;
+        wait_for_the_agent(&a).await.unwrap();
         a.send(&session, allow(&idle)).await;
         next_of(&mut events, "agent.message").await
     };
